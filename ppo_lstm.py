@@ -71,7 +71,7 @@ class Args:
     checkpoint_seconds: float = 30.0  # time between checkpoints
     memory_limit_gb: float = 8.0  # refuse settings whose buffers would need more
 
-    total_timesteps: int = 4_000_000  # env steps in all, rounded down to whole rollouts
+    total_timesteps: int = 5_000_000  # env steps in all, rounded down to whole rollouts
     max_episode_steps: int | None = None  # cut episodes here; None is 250 for clusters and empty, else 10,000
     num_envs: int = 64  # environments played side by side (N)
     num_steps: int = 32  # steps per env in a rollout (T), and so how far back gradients reach through the LSTM
@@ -91,7 +91,6 @@ class Args:
 
 THESIS = Args(
     preset="thesis",
-    total_timesteps=5_000_000,
     max_episode_steps=10_000,
     num_envs=16,
     num_steps=128,
@@ -128,7 +127,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
             raise RunError(f"{flag} cannot change: the saved run has {getattr(defaults, name)}")
         if type(value) in (int, float):
             low = int(type(value) is int and not name.endswith(("seed", "start")))
-            high = 1 if name.endswith(("gamma", "lambda", "rate", "power", "balance")) else 10**12
+            high = 1 if name.endswith(("gamma", "lambda", "rate", "balance")) else 10**12
             if not low <= value <= high:  # NaN fails this too
                 raise RunError(f"{flag} must be from {low} to {high:g}, not {value}")
     if not args.evaluate and args.num_envs % args.num_minibatches:
@@ -448,6 +447,16 @@ def small_cnn(rows: int, columns: int, width: int) -> list[nn.Module]:
     return [Pixels(), nn.Conv2d(3, 16, 3), relu, Flatten(), nn.Linear(16 * (rows - 2) * (columns - 2), width)]
 
 
+def distinct(batch: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices such that batch[unique][back] equals a batch of bytes, so that a network can do repeated rows once."""
+    if batch.is_cuda:  # a GPU would wait longer for the search than it takes over the repeats
+        return torch.arange(len(batch), device=batch.device), torch.arange(len(batch), device=batch.device)
+    rows = batch.flatten(1).contiguous().numpy()
+    _, unique, back = np.unique(rows.view(f"V{rows.shape[1]}")[:, 0], return_index=True, return_inverse=True)
+    unique = np.resize(unique, math.ceil(len(unique) / 32) * 32)  # every new batch size compiles new CPU kernels
+    return torch.from_numpy(unique), torch.from_numpy(back)
+
+
 class Agent(nn.Module):
     """Frame -> encoder -> LSTM -> action logits, and one value for each kind of reward.
 
@@ -493,7 +502,9 @@ class Agent(nn.Module):
         the ends of episodes, and give every piece a padded row of its own.
         """
         N, T = done.shape
-        features = self.encoder(obs.flatten(0, 1))  # [N * T, width], env after env
+        frames = obs.flatten(0, 1)
+        unique, back = distinct(frames)
+        features = self.encoder(frames.index_select(0, unique)).float().index_select(0, back)  # [N * T, width]
         starts = torch.cat([torch.ones_like(done[:, :1]), done[:, :-1]], 1)
         piece = starts.flatten().cumsum(0) - 1  # [N * T], the piece of each step
         lengths = piece.bincount()
@@ -712,6 +723,7 @@ def set_up(args: Args) -> tuple[VectorEnv, Agent, tuple[int, ...], int]:
         raise RunError(f"these sizes need about {size / 1e9:,.1f} GB, over --memory-limit-gb {args.memory_limit_gb:g}")
     torch.manual_seed(args.seed)
     torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
+    torch.empty(30 << 20, dtype=torch.uint8)  # once glibc has freed a block this big, it reuses smaller ones' pages
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
     return make_envs(args), Agent(shape, num_actions, NUM_REWARDS, args.view_radius).to(device), shape, num_actions
 

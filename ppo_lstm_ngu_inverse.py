@@ -75,7 +75,7 @@ class Args:
     checkpoint_seconds: float = 30.0  # time between checkpoints
     memory_limit_gb: float = 8.0  # refuse settings whose buffers would need more
 
-    total_timesteps: int = 4_000_000  # env steps in all, rounded down to whole rollouts
+    total_timesteps: int = 5_000_000  # env steps in all, rounded down to whole rollouts
     max_episode_steps: int | None = None  # cut episodes here; None is 250 for clusters and empty, else 10,000
     num_envs: int = 64  # environments played side by side (N)
     num_steps: int = 32  # steps per env in a rollout (T), and so how far back gradients reach through the LSTM
@@ -92,7 +92,7 @@ class Args:
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this
 
-    bonus_coef: float = 0.01  # weight of the bonus (beta in Eq. 4.4)
+    bonus_coef: float = 0.02  # weight of the bonus (beta in Eq. 4.4)
     bonus_gamma: float = 0.95  # discount of the bonus
     bonus_start: int = 10_000  # env steps without a bonus, while the embedding is still random
     num_neighbours: int = 10  # nearest memories that the bonus looks at (k)
@@ -108,7 +108,6 @@ class Args:
 
 THESIS = Args(
     preset="thesis",
-    total_timesteps=5_000_000,
     max_episode_steps=10_000,
     num_envs=16,
     num_steps=128,
@@ -154,7 +153,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
             raise RunError(f"{flag} cannot change: the saved run has {getattr(defaults, name)}")
         if type(value) in (int, float):
             low = int(type(value) is int and not name.endswith(("seed", "start")))
-            high = 1 if name.endswith(("gamma", "lambda", "rate", "power", "balance")) else 10**12
+            high = 1 if name.endswith(("gamma", "lambda", "rate", "balance")) else 10**12
             if not low <= value <= high:  # NaN fails this too
                 raise RunError(f"{flag} must be from {low} to {high:g}, not {value}")
     if not args.evaluate and args.num_envs % args.num_minibatches:
@@ -474,6 +473,16 @@ def small_cnn(rows: int, columns: int, width: int) -> list[nn.Module]:
     return [Pixels(), nn.Conv2d(3, 16, 3), relu, Flatten(), nn.Linear(16 * (rows - 2) * (columns - 2), width)]
 
 
+def distinct(batch: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices such that batch[unique][back] equals a batch of bytes, so that a network can do repeated rows once."""
+    if batch.is_cuda:  # a GPU would wait longer for the search than it takes over the repeats
+        return torch.arange(len(batch), device=batch.device), torch.arange(len(batch), device=batch.device)
+    rows = batch.flatten(1).contiguous().numpy()
+    _, unique, back = np.unique(rows.view(f"V{rows.shape[1]}")[:, 0], return_index=True, return_inverse=True)
+    unique = np.resize(unique, math.ceil(len(unique) / 32) * 32)  # every new batch size compiles new CPU kernels
+    return torch.from_numpy(unique), torch.from_numpy(back)
+
+
 class Agent(nn.Module):
     """Frame -> encoder -> LSTM -> action logits, and one value for each kind of reward.
 
@@ -519,7 +528,9 @@ class Agent(nn.Module):
         the ends of episodes, and give every piece a padded row of its own.
         """
         N, T = done.shape
-        features = self.encoder(obs.flatten(0, 1))  # [N * T, width], env after env
+        frames = obs.flatten(0, 1)
+        unique, back = distinct(frames)
+        features = self.encoder(frames.index_select(0, unique)).float().index_select(0, back)  # [N * T, width]
         starts = torch.cat([torch.ones_like(done[:, :1]), done[:, :-1]], 1)
         piece = starts.flatten().cumsum(0) - 1  # [N * T], the piece of each step
         lengths = piece.bincount()
@@ -673,9 +684,10 @@ class Bonus(nn.Module):
     def forward(self, rollout: "Rollout", steps: int) -> tuple[Tensor, Metrics]:
         """Bonuses [N, T] for a rollout that began after `steps` env steps. Then learns from that rollout."""
         args = self.args
-        transitions = [part.flatten(0, 1) for part in (rollout.obs, rollout.action, rollout.next_obs)]
-        chunks = zip(*(part.split(128) for part in transitions), strict=True)  # small enough to stay in the cache
-        embeddings = torch.cat([self.frozen(*chunk) for chunk in chunks])  # [N * T, size]
+        transitions = obs, action, next_obs = [x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)]
+        unique, back = distinct(torch.cat([obs.flatten(1), action[:, None].view(torch.uint8), next_obs.flatten(1)], 1))
+        chunks = [self.frozen(*(x.index_select(0, i) for x in transitions)) for i in unique.split(128)]  # cache-sized
+        embeddings = torch.cat(chunks)[back]  # [N * T, size]
         bonus = self.episodic(embeddings.unflatten(0, rollout.done.shape), rollout.done)
         bonus *= self.lifelong(embeddings, self.lifelong_optimizer).view_as(bonus) * (steps >= args.bonus_start)
 
@@ -896,6 +908,7 @@ def set_up(args: Args) -> tuple[VectorEnv, Agent, tuple[int, ...], int]:
         raise RunError(f"these sizes need about {size / 1e9:,.1f} GB, over --memory-limit-gb {args.memory_limit_gb:g}")
     torch.manual_seed(args.seed)
     torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
+    torch.empty(30 << 20, dtype=torch.uint8)  # once glibc has freed a block this big, it reuses smaller ones' pages
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
     return make_envs(args), Agent(shape, num_actions, NUM_REWARDS, args.view_radius).to(device), shape, num_actions
 

@@ -47,11 +47,9 @@ def test_two_heads_with_one_discount_are_eq_4_4():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("end_rate", [0, 0.3, 1])
 def test_unroll_equals_a_loop_over_the_lstm_equations(end_rate, device, float32):
-    agent = ppo.Agent((5, 6, 3), 4, 2, 2).to(device).double()
-    agent.encoder = torch.nn.Sequential(torch.nn.Linear(3, 128)).to(device).double()
-    agent.actor.float(), agent.critic.float()
-    obs = torch.randn(3, 7, 3, device=device).double()
-    state = torch.randn(3, 2, agent.lstm.hidden_size, device=device).double()
+    agent = ppo.Agent((5, 6, 3), 4, 2, 2).to(device)
+    obs = torch.randint(256, (8, 5, 6, 3), dtype=torch.uint8)[torch.randint(8, (3, 7))].to(device)  # with repeats
+    state = torch.randn(3, 2, agent.lstm.hidden_size, device=device)
     done = torch.rand(3, 7, device=device) < end_rate
 
     w_input, w_hidden, b_input, b_hidden = agent.lstm.parameters()

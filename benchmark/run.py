@@ -1,0 +1,114 @@
+"""Train the chosen scripts over several seeds, here or as a Slurm job array, then report on the runs."""
+
+import itertools
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+import tyro
+from experiments import EXPERIMENTS, QUICK, SCRIPTS
+
+HERE = Path(__file__).resolve().parent
+
+
+@dataclass
+class Args:
+    suite: Literal["main", "ablations", "tuning"] = "main"  # the experiments of each are in benchmark/experiments.py
+    scripts: tuple[str, ...] = SCRIPTS  # only these scripts
+    envs: tuple[str, ...] = ()  # only experiments on these environments
+    experiments: tuple[str, ...] = ()  # only the experiments of these names
+    seeds: tuple[int, ...] = ()  # these seeds, instead of each experiment's own
+    preset: Literal["fast", "thesis"] = "fast"  # passed to the scripts
+    quick: bool = False  # one seed and a few steps: checks that everything runs, and measures nothing
+    jobs: int | None = None  # runs at a time, each on one thread; by default one per core, and at most 8 on a GPU
+    out: Path | None = None  # where the runs and the report go; by default runs/benchmark/PRESET
+    publish: bool = False  # write the report into benchmark/results and docs/figures
+    slurm: bool = False  # submit a job array and a report job; sbatch takes its options from SBATCH_* variables
+    task: int | None = None  # make only the run of this index and no report, as each task of the array does
+
+
+class Run(NamedTuple):
+    folder: Path
+    script: str
+    env: str
+    flags: list[str]
+
+
+def plan(args: Args, out: Path) -> list[Run]:
+    suite = [experiment for experiment in EXPERIMENTS if experiment.suite == args.suite]
+    scripts = [Path(script).stem for script in args.scripts]
+    choices = [(scripts, SCRIPTS), (args.envs, [e.env for e in suite]), (args.experiments, [e.name for e in suite])]
+    for chosen, known in choices:
+        if unknown := set(chosen) - set(known):
+            sys.exit(f"error: unknown {', '.join(sorted(unknown))}; choose from {', '.join(dict.fromkeys(known))}")
+    runs = []
+    for e in suite:
+        if e.env in (args.envs or [e.env]) and e.name in (args.experiments or [e.name]):
+            seeds = dict.fromkeys(args.seeds or e.seeds[: 1 if args.quick else None])
+            for script, seed in itertools.product([s for s in e.scripts if s in scripts], seeds):
+                flags = f"--env-id {e.env} --seed {seed} --preset {args.preset} {e.flags}"
+                flags += f" {QUICK[script]}" if args.quick else ""
+                runs.append(Run(out / e.name / script / str(seed), script, e.env, flags.split()))
+    return runs or sys.exit("error: no experiment matches all of these choices")
+
+
+def finished(folder: Path) -> bool:
+    if not (folder / "summary.json").exists():
+        return False
+    summary = json.loads((folder / "summary.json").read_text())
+    args = summary["args"]
+    return summary["steps"] + args["num_envs"] * args["num_steps"] > args["total_timesteps"]
+
+
+def make(run: Run) -> bool:
+    """Skip, continue or start the run. Its output goes to a log beside its folder."""
+    if finished(run.folder):
+        print(f"skipped {run.folder}", flush=True)
+        return True
+    launcher = [HERE / "visits.py", run.script] if run.env == "empty" else [HERE.parent / f"{run.script}.py"]
+    started = (run.folder / "checkpoint.pt").exists()
+    flags = ["--resume", str(run.folder)] if started else [*run.flags, "--run-dir", str(run.folder)]
+    run.folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{run.folder}.log", "a") as log:
+        environment = {"OMP_NUM_THREADS": os.environ.get("SLURM_CPUS_PER_TASK", "1"), **os.environ}
+        code = subprocess.call([sys.executable, *map(str, launcher), *flags], stdout=log, stderr=log, env=environment)
+    print(f"FAILED {run.folder}: see {log.name}" if code else f"finished {run.folder}", flush=True)
+    return code == 0
+
+
+def submit(count: int, report: list[str], out: Path) -> None:
+    """Every task plans the same runs from the same flags, and makes the one of its index."""
+    out.mkdir(parents=True, exist_ok=True)
+    sbatch = ["sbatch", "--parsable", f"--output={out}/slurm-%j.out"]
+    task = shlex.join([sys.executable, str(HERE / "run.py"), *sys.argv[1:], "--no-slurm"]) + " --task $SLURM_ARRAY_TASK_ID"
+    job = subprocess.check_output([*sbatch, f"--array=0-{count - 1}", "--wrap", task], text=True).split(";")[0].strip()
+    subprocess.check_output([*sbatch, f"--dependency=afterany:{job}", "--wrap", shlex.join(report)])
+    print(f"Submitted {count} runs as job array {job}, and their report. Everything goes to {out}")
+
+
+def main(args: Args) -> None:
+    out = (args.out or Path("runs/benchmark", args.preset + "-quick" * args.quick)).absolute()
+    runs = plan(args, out)
+    report = [sys.executable, str(HERE / "report.py"), "--runs", str(out), *["--publish"] * args.publish]
+    if args.jobs is not None and args.jobs < 1:
+        sys.exit("error: --jobs must be at least 1")
+    if args.slurm:
+        return submit(len(runs), report, out)
+    if args.task is not None:
+        sys.exit(not make(runs[args.task]))
+    cores = torch.get_num_threads()
+    with ThreadPoolExecutor(args.jobs or (min(cores, 8) if torch.cuda.is_available() else cores)) as pool:
+        failures = list(pool.map(make, runs)).count(False)
+    report_code = subprocess.call(report)
+    sys.exit(f"error: {failures} of {len(runs)} runs failed" if failures else report_code)
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args))
