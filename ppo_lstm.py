@@ -36,7 +36,7 @@ import time
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import ale_py
 import cv2
@@ -47,6 +47,7 @@ import torch
 import tyro
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
+from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics
 from minigrid.minigrid_env import MiniGridEnv
 from torch import Tensor, nn
 from torch.optim import Adam
@@ -77,7 +78,7 @@ class Args:
     num_steps: int = 32  # steps per env in a rollout (T), and so how far back gradients reach through the LSTM
     view_radius: int = 4  # cells on each side of the avatar in the policy's close view of a grid
     learning_rate: float = 2e-3  # Adam's step size for the agent
-    anneal: bool = True  # lower the learning rate and every incentive to explore linearly to 0 over the run
+    anneal: bool = True  # lower the learning rate and the weights of entropy and any bonus linearly to 0 over the run
     num_minibatches: int = 4  # minibatches per epoch; each holds the whole rollout of some envs
     update_epochs: int = 2  # passes over each rollout
     gamma: float = 0.9995  # discount of the environment's reward
@@ -89,7 +90,7 @@ class Args:
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this
 
 
-THESIS = Args(
+THESIS = Args(  # the thesis's other values are our defaults too
     preset="thesis",
     max_episode_steps=10_000,
     num_envs=16,
@@ -98,9 +99,7 @@ THESIS = Args(
     anneal=False,
     update_epochs=10,
     gamma=0.95,
-    gae_lambda=0.95,
     norm_adv=True,
-    ent_coef=0.01,
 )
 
 
@@ -116,18 +115,20 @@ def parse_args(argv: list[str] | None = None) -> Args:
     if len(folders) > 1 or any(getattr(args, name) == "" for name in folders):
         raise RunError("give one folder, to only one of --run-dir, --resume and --evaluate")
     if saved_run := args.resume or args.evaluate:
-        defaults = replace(Args(**load_checkpoint(saved_run)["args"]), run_dir=saved_run, resume=None)
+        saved = {name: value for name, value in load_checkpoint(saved_run)["args"].items() if hasattr(Args, name)}
+        defaults = replace(Args(**saved), run_dir=saved_run, resume=None)
     args = tyro.cli(Args, args=argv, default=defaults)
     if args.env_id.endswith(GDY_SUFFIXES):
         args.env_id = os.path.abspath(args.env_id)  # so that the run resumes from any folder
 
     for name, value in asdict(args).items():
         flag = "--" + name.replace("_", "-")
-        if saved_run and name in ("env_id", "preset") and value != getattr(defaults, name):
+        is_fixed = name == "preset" or (name == "env_id" and not value.endswith(GDY_SUFFIXES))  # a file may move
+        if saved_run and is_fixed and value != getattr(defaults, name):
             raise RunError(f"{flag} cannot change: the saved run has {getattr(defaults, name)}")
         if type(value) in (int, float):
-            low = int(type(value) is int and not name.endswith(("seed", "start")))
-            high = 1 if name.endswith(("gamma", "lambda", "rate", "balance")) else 10**12
+            low = int(type(value) is int and name not in ("seed", "bonus_start"))  # the other integers are sizes
+            high = 1 if name.endswith(("gamma", "lambda", "learning_rate", "power", "balance")) else 10**12
             if not low <= value <= high:  # NaN fails this too
                 raise RunError(f"{flag} must be from {low} to {high:g}, not {value}")
     if not args.evaluate and args.num_envs % args.num_minibatches:
@@ -143,7 +144,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 # A grid world is an array of cell kinds, which `render` turns into frames. The avatar has a kind for each
 # way it can face, and these have the brightest colours. Kinds from OTHER on are for MiniGrid and Griddly.
-FLOOR, WALL, BLUE_BOX, RED_BOX, BLUE_BLOCK, RED_BLOCK, SPIKE, BROKEN_BOX, AVATAR, OTHER = *range(9), 12
+FLOOR, WALL, BLUE_BOX, RED_BOX, BLUE_BLOCK, RED_BLOCK, SPIKE, BROKEN_BOX, AVATAR = range(9)
+OTHER = AVATAR + 4
 COLOURS = bytes.fromhex("000000 404040 00ffff ffff00 0000ff ff0000 008000 804000 ffffff 80ffff ff80ff ffff80")
 SPARE_COLOURS = [rgb for rgb in itertools.product(range(0, 256, 51), repeat=3) if min(rgb) < 100 and max(rgb) > 150]
 PALETTE = np.append(list(COLOURS), np.random.RandomState(0).permutation(SPARE_COLOURS)).astype(np.uint8).reshape(-1, 3)
@@ -169,9 +171,9 @@ LEGEND = ".w12abhxA"  # a level's characters, in the order of the kinds
 Step = tuple[np.ndarray, Any, Any, Any, dict[str, Any]]  # obs, reward, terminated, truncated, info
 
 
-def render(kinds: np.ndarray, tiles: bool) -> np.ndarray:
+def render(kinds: np.ndarray, full_size: bool) -> np.ndarray:
     """Kinds [..., rows, columns] to frames: one pixel per cell, or full-size tiles on which blocks are hollow."""
-    if tiles:
+    if full_size:
         y, x = ((np.arange(FULL_SIZE) + 0.5) * cells / FULL_SIZE for cells in kinds.shape[-2:])
         kinds = kinds.take(y.astype(int), -2).take(x.astype(int), -1)
         middle = np.outer(abs(y % 1 - 0.5) < 0.25, abs(x % 1 - 0.5) < 0.25)
@@ -179,18 +181,18 @@ def render(kinds: np.ndarray, tiles: bool) -> np.ndarray:
     return PALETTE.take(kinds, 0)
 
 
-def frame_space(rows: int, columns: int, tiles: bool) -> gym.spaces.Box:
-    return gym.spaces.Box(0, 255, (FULL_SIZE, FULL_SIZE, 3) if tiles else (rows, columns, 3), np.uint8)
+def frame_space(rows: int, columns: int, full_size: bool) -> gym.spaces.Box:
+    return gym.spaces.Box(0, 255, (FULL_SIZE, FULL_SIZE, 3) if full_size else (rows, columns, 3), np.uint8)
 
 
 class Clusters(VectorEnv):
     """Griddly's Clusters with the thesis's sparse reward, all envs at once. Actions: stay, left, up, right, down."""
 
-    def __init__(self, level: str, num_envs: int, max_steps: int, tiles: bool) -> None:
+    def __init__(self, level: str, num_envs: int, max_steps: int, full_size: bool) -> None:
         grid = np.array([[LEGEND.index(cell) for cell in row] for row in level.split()], np.uint8)
-        self.num_envs, self.max_steps, self.tiles, self.shape = num_envs, max_steps, tiles, grid.shape
+        self.num_envs, self.max_steps, self.full_size, self.shape = num_envs, max_steps, full_size, grid.shape
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self.single_observation_space = frame_space(grid.shape[0], grid.shape[1], tiles)
+        self.single_observation_space = frame_space(grid.shape[0], grid.shape[1], full_size)
         self.single_action_space = gym.spaces.Discrete(5)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
@@ -201,7 +203,7 @@ class Clusters(VectorEnv):
         self.at_start = np.bincount(self.start, minlength=256)  # how many cells of each kind
 
     def frames(self) -> np.ndarray:
-        return render(self.boards.reshape(-1, *self.shape), self.tiles)
+        return render(self.boards.reshape(-1, *self.shape), self.full_size)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         self.boards, self.steps = np.tile(self.start, (self.num_envs, 1)), np.zeros(self.num_envs, int)
@@ -241,18 +243,18 @@ class MiniGridFrames(gym.Wrapper):
     # One kind for each (type, colour, state) of an object.
     KINDS = dict(zip(itertools.product(range(3, 10), range(6), range(3)), itertools.count(OTHER)))
 
-    def __init__(self, env: gym.Env, tiles: bool, layout: int | None) -> None:
+    def __init__(self, env: gym.Env, full_size: bool, layout: int | None) -> None:
         super().__init__(env)
-        self.world: Any = env.unwrapped
+        self.world = cast(Any, env.unwrapped)
         self.world.gen_obs = dict  # skip its first-person view, which takes most of a step's time
-        self.tiles, self.layout = tiles, layout
-        self.observation_space = frame_space(self.world.height, self.world.width, tiles)
+        self.full_size, self.layout = full_size, layout
+        self.observation_space = frame_space(self.world.height, self.world.width, full_size)
 
     def frame(self) -> np.ndarray:
         world = self.world
         cells = [FLOOR if c is None else WALL if c.type == "wall" else self.KINDS[c.encode()] for c in world.grid.grid]
         cells[world.agent_pos[1] * world.width + world.agent_pos[0]] = AVATAR + world.agent_dir
-        return render(np.frombuffer(bytes(cells), np.uint8).reshape(-1, world.width), self.tiles)
+        return render(np.frombuffer(bytes(cells), np.uint8).reshape(-1, world.width), self.full_size)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         with contextlib.redirect_stdout(None):  # BabyAI prints every level that it rejects
@@ -267,7 +269,7 @@ class MiniGridFrames(gym.Wrapper):
 class GriddlyFrames(gym.Env):
     """A game on the real Griddly engine, drawn from its vector observer, which needs no Vulkan."""
 
-    def __init__(self, env_id: str, tiles: bool) -> None:
+    def __init__(self, env_id: str, full_size: bool) -> None:
         if not importlib.util.find_spec("griddly"):
             raise RunError("Griddly is not installed; it has wheels only for Python up to 3.11 on x86-64")
         with contextlib.redirect_stderr(io.StringIO()):  # the old Gym, which holds its ids, greets with a notice
@@ -283,10 +285,13 @@ class GriddlyFrames(gym.Env):
         self.game.load_level(0)
         self.player = self.game.register_player("agent", "Vector")
         self.game.init(False)
+        self.game.reset()
         avatar, verbs = gdy.get_avatar_object(), len(gdy.get_action_names())
+        if avatar and avatar not in [thing["Name"] for thing in self.game.get_state()["Objects"]]:
+            raise RunError(f"its first level has no {avatar}, which is its AvatarObject")
         known = {"wall": WALL, avatar: AVATAR}
         self.kinds = np.array([known.get(name, OTHER + i) for i, name in enumerate(self.game.get_object_names())])
-        self.tiles = tiles or not avatar  # the small networks look around an avatar
+        self.full_size = full_size or not avatar  # the small networks look around an avatar
         self.observation_space = gym.spaces.Box(0, 255, self.reset()[0].shape, np.uint8)
         # An action's parts: a cell, if there is no avatar; a verb, if there are several; an input, such as a direction.
         inputs = max(len(m["InputMappings"]) for m in gdy.get_action_input_mappings().values() if not m["Internal"])
@@ -296,7 +301,7 @@ class GriddlyFrames(gym.Env):
     def frame(self) -> np.ndarray:
         """Each object has a layer [columns, rows]. Where objects share a cell, the avatar shows, or else the last."""
         stacks = np.array(self.player.observe())[: len(self.kinds)].T * self.kinds
-        return render(np.where((stacks == AVATAR).any(-1), AVATAR, stacks.max(-1)), self.tiles)
+        return render(np.where((stacks == AVATAR).any(-1), AVATAR, stacks.max(-1)), self.full_size)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
@@ -320,7 +325,7 @@ def image_frames(env: gym.Env) -> gym.Env:
         raise RunError(f"observations must be images [H, W] or [H, W, 1 or 3], not {type(space).__name__}{space.shape}")
     if not space.is_bounded():
         raise RunError("its observation space needs bounds, to scale the images")
-    low, high, frames = float(space.low.min()), float(space.high.max()), frame_space(0, 0, tiles=True)
+    low, high, frames = float(space.low.min()), float(space.high.max()), frame_space(0, 0, full_size=True)
 
     def to_frame(image: np.ndarray) -> np.ndarray:
         image = cv2.resize(np.asarray(image, np.float32), (FULL_SIZE, FULL_SIZE), interpolation=cv2.INTER_AREA)
@@ -329,27 +334,42 @@ def image_frames(env: gym.Env) -> gym.Env:
     return gym.wrappers.TransformObservation(env, to_frame, frames)
 
 
-def make_env(env_id: str, max_steps: int, tiles: bool) -> gym.Env:
-    """One env that yields frames and takes actions numbered from 0."""
+class NumberedActions(gym.Wrapper):
+    """Actions from 0, one for each combination of an action's parts. Drops the info, which may not stack over envs."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        space = env.action_space
+        if isinstance(space, gym.spaces.Discrete):
+            self.choices: list[Any] = list(range(space.start, space.start + space.n))
+        elif isinstance(space, gym.spaces.MultiDiscrete):
+            self.choices = [space.start + parts for parts in np.ndindex(*space.nvec)]
+        else:
+            raise RunError(f"actions must be discrete, not {type(space).__name__}")
+        self.action_space = gym.spaces.Discrete(len(self.choices))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        return self.env.reset(seed=seed)[0], {}
+
+    def step(self, action: int) -> Step:
+        return *self.env.step(self.choices[action])[:4], {}
+
+
+def make_env(env_id: str, max_steps: int, full_size: bool) -> gym.Env:
     env: gym.Env
     if env_id.startswith("GDY-") or env_id.endswith(GDY_SUFFIXES):
-        env = GriddlyFrames(env_id, tiles)
+        try:
+            env = GriddlyFrames(env_id, full_size)
+        except (ValueError, RuntimeError, IndexError) as error:  # the engine's ways to reject a file
+            raise RunError(error) from error
     else:
         env_id, layout = ("MiniGrid-DoorKey-16x16-v0", 0) if env_id == "doorkey" else (env_id, None)
         try:
             env = gym.make(env_id, disable_env_checker=True)
         except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv):
             raise RunError(nearest(env_id, [*LEVELS, "doorkey", *gym.registry])) from None
-        env = MiniGridFrames(env, tiles, layout) if isinstance(env.unwrapped, MiniGridEnv) else image_frames(env)
-    space = env.action_space
-    if isinstance(space, gym.spaces.Discrete):
-        choices: list[Any] = list(range(space.start, space.start + space.n))
-    elif isinstance(space, gym.spaces.MultiDiscrete):  # one action for each combination of the parts
-        choices = [space.start + parts for parts in np.ndindex(*space.nvec)]
-    else:
-        raise RunError(f"actions must be discrete, not {type(space).__name__}")
-    env = gym.wrappers.TransformAction(env, lambda action: choices[action], gym.spaces.Discrete(len(choices)))
-    return gym.wrappers.TimeLimit(env, max_steps)
+        env = MiniGridFrames(env, full_size, layout) if isinstance(env.unwrapped, MiniGridEnv) else image_frames(env)
+    return gym.wrappers.TimeLimit(NumberedActions(env), max_steps)
 
 
 def episode_limit(args: Args) -> int:
@@ -358,19 +378,17 @@ def episode_limit(args: Args) -> int:
 
 def make_envs(args: Args) -> VectorEnv:
     """An env whose episode ends restarts in the same step, and leaves its last frame in info["final_obs"]."""
-    max_steps, tiles = episode_limit(args), args.preset == "thesis"
-    envs: VectorEnv
+    max_steps, full_size = episode_limit(args), args.preset == "thesis"
+    if args.env_id in LEVELS:
+        return RecordEpisodeStatistics(Clusters(LEVELS[args.env_id], args.num_envs, max_steps, full_size))
     try:
-        if args.env_id in LEVELS:
-            envs = Clusters(LEVELS[args.env_id], args.num_envs, max_steps, tiles)
-        else:
-            makers = [lambda: make_env(args.env_id, max_steps, tiles)] * args.num_envs
-            envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
-    except (ValueError, RuntimeError, ImportError, gym.error.Error) as error:
+        makers = [lambda: make_env(args.env_id, max_steps, full_size)] * args.num_envs
+        games = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+    except (RunError, ImportError, gym.error.Error) as error:
         raise RunError(f"--env-id {args.env_id}: {error}") from error
-    envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)
-    # Atari's points differ a thousandfold between games. The statistics above keep the true score.
-    return gym.wrappers.vector.ClipReward(envs, -1, 1) if "ALE/" in args.env_id else envs
+    envs = RecordEpisodeStatistics(games)
+    # Atari's points differ a thousandfold between games. The statistics keep the true score.
+    return ClipReward(envs, -1, 1) if isinstance(games.envs[0].unwrapped, ale_py.AtariEnv) else envs
 
 
 # ---- Networks ----
@@ -453,7 +471,7 @@ def distinct(batch: Tensor) -> tuple[Tensor, Tensor]:
         return torch.arange(len(batch), device=batch.device), torch.arange(len(batch), device=batch.device)
     rows = batch.flatten(1).contiguous().numpy()
     _, unique, back = np.unique(rows.view(f"V{rows.shape[1]}")[:, 0], return_index=True, return_inverse=True)
-    unique = np.resize(unique, math.ceil(len(unique) / 32) * 32)  # every new batch size compiles new CPU kernels
+    unique = np.resize(unique, math.ceil(len(unique) / 32) * 32)  # pad: each new batch size compiles new kernels
     return torch.from_numpy(unique), torch.from_numpy(back)
 
 
@@ -474,7 +492,8 @@ class Agent(nn.Module):
             self.encoder = Layers(TwoViews(shape, view_radius, width), nn.LayerNorm(width), relu, *second)
         self.lstm = nn.LSTM(width, hidden, batch_first=True)
         for name, parameter in self.lstm.named_parameters():
-            nn.init.zeros_(parameter) if "bias" in name else nn.init.orthogonal_(parameter)
+            initialise = nn.init.zeros_ if "bias" in name else nn.init.orthogonal_
+            initialise(parameter)
         self.actor = orthogonal(nn.Linear(hidden + self.skip, num_actions), 0.01)
         self.critic = orthogonal(nn.Linear(hidden + self.skip, num_rewards), 0.1)
 
@@ -518,9 +537,6 @@ class Agent(nn.Module):
         return self.heads(features.unflatten(0, (N, T)), outputs.unflatten(0, (N, T)))
 
 
-# ---- Rollouts and the PPO update ----
-
-
 class Rollout(NamedTuple):
     """Each field is [N, T, ...]. At step t the agent, in `state`, sees `obs` and acts; the rest is what came of it."""
 
@@ -536,6 +552,12 @@ class Rollout(NamedTuple):
     done: Tensor  # terminated, or cut by the time limit
 
 
+# ---- Rollouts and the PPO update ----
+
+
+Episode = tuple[int, float, int]  # env, return, length
+
+
 class Player:
     """Plays the agent in the envs, and carries the frame and the LSTM's state from one rollout to the next."""
 
@@ -547,8 +569,8 @@ class Player:
         self.state = torch.zeros(envs.num_envs, 2, agent.lstm.hidden_size, device=self.device)
 
     @torch.no_grad()
-    def play(self, num_steps: int) -> tuple[Rollout, list[tuple[int, float, int]]]:
-        """A rollout, and (env, return, length) of each episode that ended in it."""
+    def play(self, num_steps: int) -> tuple[Rollout, list[Episode]]:
+        """A rollout, and the episodes that ended in it."""
         steps, episodes = [], []
         for _ in range(num_steps):
             log_probs, value, next_state = self.agent.step(self.obs, self.state)
@@ -567,7 +589,7 @@ class Player:
 
 
 @torch.no_grad()
-def next_values(agent: Agent, rollout: Rollout) -> Tensor:
+def bootstrap_values(agent: Agent, rollout: Rollout) -> Tensor:
     """The value [N, T, R] of where each step led: the next step's, unless a time limit or the rollout cut it off."""
     values = rollout.value.roll(-1, 1)
     cut = rollout.done.clone()
@@ -613,7 +635,7 @@ def descend(optimizer: Adam, loss: Tensor, max_norm: float | None = None) -> Non
 
 def ppo_update(agent: Agent, optimizer: Adam, rollout: Rollout, rewards: Tensor, gammas: Tensor, args: Args) -> Metrics:
     """Learn from rewards [N, T, R]. Each kind has its own value; the policy follows the sum of their advantages."""
-    advantages = gae(rewards, rollout.value, next_values(agent, rollout), rollout.done, gammas, args.gae_lambda)
+    advantages = gae(rewards, rollout.value, bootstrap_values(agent, rollout), rollout.done, gammas, args.gae_lambda)
     returns = advantages + rollout.value
     explained_variance = 1 - advantages.sum(2).var(correction=0) / returns.sum(2).var(correction=0)
     advantages = advantages.sum(2)
@@ -663,6 +685,7 @@ def save_run(folder: Path, args: Args, parts: dict[str, Any], progress: Progress
     summary = header | {name: getattr(progress, name) for name in ("wall_seconds", "steps", "sps", "final_return")}
     summary["versions"] = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "minigrid")}
     summary["device"] = next(parts["agent"].parameters()).device.type
+    summary["bfloat16"] = BFLOAT16 and summary["device"] == "cpu"
     files = {"checkpoint.pt": checkpoint.getvalue(), "summary.json": json.dumps(summary, indent=2).encode()}
     for name, data in files.items():
         with open(folder / "saving.tmp", "wb") as file:
@@ -700,7 +723,7 @@ def new_run_folder(args: Args) -> Path:
     name = f"{args.env_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
     folder = Path(args.run_dir) if args.run_dir else Path("runs", re.sub(r"[^\w.-]+", "-", name).lstrip("-.")[-200:])
     folder.mkdir(parents=True, exist_ok=True)
-    if any(folder.iterdir()):
+    if any(path.name != "saving.tmp" for path in folder.iterdir()):
         raise RunError(f"{folder} is not empty; choose another --run-dir, or --resume it")
     return folder
 
@@ -711,21 +734,36 @@ def new_run_folder(args: Args) -> Path:
 NUM_REWARDS = 1  # the environment's
 
 
+def gigabytes_needed(args: Args, shape: tuple[int, ...]) -> float:
+    """A rough upper bound on the buffers, so that a slip of a zero is refused and does not freeze the machine."""
+    steps, frame = args.num_envs * args.num_steps, max(math.prod(shape), 3 * (2 * args.view_radius + 1) ** 2)
+    size = steps * (7 * frame + 2_000) + 10_000 * frame  # a rollout and its copies; the networks
+    size += steps // args.num_minibatches * (20 * frame + 30_000)  # the layers' outputs for a minibatch
+    return size / 1e9
+
+
 def set_up(args: Args) -> tuple[VectorEnv, Agent, tuple[int, ...], int]:
     """The envs, a fresh agent, the shape of a frame and the number of actions."""
     probe: Any = make_envs(replace(args, num_envs=1))
     shape, num_actions = probe.single_observation_space.shape, int(probe.single_action_space.n)
     probe.close()
-    # A rough count of bytes: a rollout and its copies, then the layers' outputs for one minibatch.
-    steps, frame = args.num_envs * args.num_steps, max(math.prod(shape), 3 * (2 * args.view_radius + 1) ** 2)
-    size = steps * (5 * frame + 2_000) + steps / args.num_minibatches * (20 * frame + 30_000) + 10_000 * frame
-    if size > args.memory_limit_gb * 1e9:
-        raise RunError(f"these sizes need about {size / 1e9:,.1f} GB, over --memory-limit-gb {args.memory_limit_gb:g}")
+    if (needed := gigabytes_needed(args, shape)) > args.memory_limit_gb:
+        raise RunError(f"these sizes need about {needed:,.1f} GB, over --memory-limit-gb {args.memory_limit_gb:g}")
     torch.manual_seed(args.seed)
     torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
     torch.empty(30 << 20, dtype=torch.uint8)  # once glibc has freed a block this big, it reuses smaller ones' pages
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
     return make_envs(args), Agent(shape, num_actions, NUM_REWARDS, args.view_radius).to(device), shape, num_actions
+
+
+def log(writer: SummaryWriter, progress: Progress, episodes: list[Episode], scalars: dict[str, Any]) -> None:
+    """One point on each curve. The episodes that ended in a rollout are averaged."""
+    if episodes:
+        _, returns, lengths = zip(*episodes, strict=True)
+        progress.returns = [*progress.returns, *returns][-100:]
+        scalars = scalars | {"charts/episodic_return": np.mean(returns), "charts/episodic_length": np.mean(lengths)}
+    for tag, value in (scalars | {"charts/SPS": progress.sps}).items():
+        writer.add_scalar(tag, value, progress.steps)
 
 
 def train(args: Args) -> Path:
@@ -765,17 +803,10 @@ def train(args: Args) -> Path:
                 progress.wall_seconds += now - last_tick
                 progress.sps = (progress.steps - warm[0]) / (now - warm[1]) if warm else batch_size / (now - last_tick)
                 last_tick, warm = now, warm or (progress.steps, now)
-                scalars = {tag: value.item() for tag, value in metrics.items()}
-                scalars |= {"charts/SPS": progress.sps, "charts/learning_rate": annealed.learning_rate}
-                if episodes:
-                    _, returns, lengths = zip(*episodes, strict=True)
-                    progress.returns = [*progress.returns, *returns][-100:]
-                    scalars |= {"charts/episodic_return": np.mean(returns), "charts/episodic_length": np.mean(lengths)}
-                    bar.set_postfix_str(f"return {progress.final_return:.2f}", refresh=False)
-                for tag, value in scalars.items():
-                    writer.add_scalar(tag, value, progress.steps)
+                log(writer, progress, episodes, metrics | {"charts/learning_rate": annealed.learning_rate})
+                bar.set_postfix({"return": progress.final_return}, refresh=False)
                 bar.update(batch_size)
-                if now - last_save >= args.checkpoint_seconds:
+                if now - last_save >= args.checkpoint_seconds or progress.steps >= total:
                     writer.flush()
                     save_run(folder, args, parts, progress)
                     last_save = now
@@ -784,7 +815,6 @@ def train(args: Args) -> Path:
             bar.close()
             print(f"Stopped at step {progress.steps:,}. Continue with --resume {shlex.quote(str(folder))}")
             raise
-        save_run(folder, args, parts, progress)
     result = f"{progress.final_return:.2f}" if progress.returns else "none, as no episode ended"
     print(f"{progress.steps:,} steps in {progress.wall_seconds:.0f} s. Final return: {result}")
     print(f"The checkpoint, summary.json and TensorBoard curves are in {folder}")
@@ -798,9 +828,10 @@ def evaluate(args: Args, folder: str) -> list[float]:
     player = Player(agent, envs, [args.seed, steps, 1])  # other env seeds than training's
     first_returns: dict[int, float] = {}
     frames = [player.obs[0].cpu().numpy()]
-    with contextlib.closing(envs):
+    with contextlib.closing(envs), tqdm(unit="step", leave=False, delay=1) as bar:
         while len(first_returns) < args.num_envs:
             rollout, episodes = player.play(1)
+            bar.update(args.num_envs)
             if args.capture_video and 0 not in first_returns:
                 frames.append(rollout.next_obs[0, 0].cpu().numpy().copy())
             first_returns = {env: total for env, total, _ in episodes} | first_returns

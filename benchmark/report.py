@@ -79,7 +79,8 @@ def draw_visits(runs: pd.DataFrame, path: Path) -> None:
             floor = visits[1:-1, 1:-1]
             image = axes.imshow(floor / floor.mean(), vmin=0, vmax=3, cmap="viridis")
             title = "quarter {}: {entropy_bits:.2f} bits, walls {wall_share:.0%}".format(quarter, **coverage(visits))
-            axes.set(xticks=[], yticks=[]), axes.set_title(title, fontsize=9)
+            axes.set(xticks=[], yticks=[])
+            axes.set_title(title, fontsize=9)
         row[0].set_ylabel(agent)
     figure.colorbar(image, ax=grid, label="visits, relative to even cover (all seeds)", extend="max")
     figure.savefig(path, dpi=90)
@@ -92,18 +93,19 @@ def table(runs: pd.DataFrame) -> str:
         "steps": groups.steps.max().map("{:,}".format),
         "median final return": groups.final_return.median(),
         "by seed": groups.final_return.agg(lambda values: " ".join(f"{value:.2f}" for value in values)),
-        "seconds": groups.wall_seconds.median().round(),
+        "seconds": groups.wall_seconds.median().map("{:.0f}".format),
     }
     columns |= {name: groups[name].mean() for name in ("entropy_bits", "wall_share") if name in runs}
     frame = pd.DataFrame(columns).dropna(axis=1, how="all").round(2).reset_index()
-    return frame.fillna("").to_markdown(index=False, disable_numparse=True)
+    return frame.astype(object).fillna("").to_markdown(index=False, disable_numparse=True)
 
 
 def main(runs: Path, publish: bool = False) -> None:
     """Write the report to RUNS/report, or with --publish to benchmark/results and docs/figures."""
     results, curves = read_runs(runs)
     tables, figures = (HERE / "results", HERE.parent / "docs/figures") if publish else (runs / "report",) * 2
-    tables.mkdir(exist_ok=True), figures.mkdir(exist_ok=True)
+    tables.mkdir(exist_ok=True)
+    figures.mkdir(exist_ok=True)
     results.drop(columns="folder").to_csv(tables / "runs.csv", index=False, float_format="%.4g")
     curves.to_csv(tables / "curves.csv", index=False, float_format="%.3g")
     text = "\n\n".join(f"## {suite}\n\n{table(part)}" for suite, part in results.groupby("suite", sort=False))

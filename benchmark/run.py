@@ -1,9 +1,11 @@
 """Train the chosen scripts over several seeds, here or as a Slurm job array, then report on the runs."""
 
+import importlib
 import itertools
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +18,7 @@ import tyro
 from experiments import EXPERIMENTS, QUICK, SCRIPTS
 
 HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))
 
 
 @dataclass
@@ -27,7 +30,7 @@ class Args:
     seeds: tuple[int, ...] = ()  # these seeds, instead of each experiment's own
     preset: Literal["fast", "thesis"] = "fast"  # passed to the scripts
     quick: bool = False  # one seed and a few steps: checks that everything runs, and measures nothing
-    jobs: int | None = None  # runs at a time, each on one thread; by default one per core, and at most 8 on a GPU
+    jobs: int | None = None  # runs at a time; by default one per core up to 8, and one for the thesis preset on a CPU
     out: Path | None = None  # where the runs and the report go; by default runs/benchmark/PRESET
     publish: bool = False  # write the report into benchmark/results and docs/figures
     slurm: bool = False  # submit a job array and a report job; sbatch takes its options from SBATCH_* variables
@@ -67,7 +70,18 @@ def finished(folder: Path) -> bool:
     return summary["steps"] + args["num_envs"] * args["num_steps"] > args["total_timesteps"]
 
 
-def make(run: Run) -> bool:
+def refuse_stale(run: Run) -> None:
+    """A run that was made with other flags or defaults must not pass for this one."""
+    if (run.folder / "summary.json").exists():
+        saved = json.loads((run.folder / "summary.json").read_text())["args"]
+        wanted = vars(importlib.import_module(run.script).parse_args(run.flags))
+        if changed := [
+            name for name in wanted if name not in ("run_dir", "resume") and wanted[name] != saved.get(name)
+        ]:
+            sys.exit(f"error: {run.folder} was made with another {', '.join(changed)}; move it or choose another --out")
+
+
+def make(run: Run, threads: int) -> bool:
     """Skip, continue or start the run. Its output goes to a log beside its folder."""
     if finished(run.folder):
         print(f"skipped {run.folder}", flush=True)
@@ -77,7 +91,7 @@ def make(run: Run) -> bool:
     flags = ["--resume", str(run.folder)] if started else [*run.flags, "--run-dir", str(run.folder)]
     run.folder.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{run.folder}.log", "a") as log:
-        environment = {"OMP_NUM_THREADS": os.environ.get("SLURM_CPUS_PER_TASK", "1"), **os.environ}
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
         code = subprocess.call([sys.executable, *map(str, launcher), *flags], stdout=log, stderr=log, env=environment)
     print(f"FAILED {run.folder}: see {log.name}" if code else f"finished {run.folder}", flush=True)
     return code == 0
@@ -87,7 +101,9 @@ def submit(count: int, report: list[str], out: Path) -> None:
     """Every task plans the same runs from the same flags, and makes the one of its index."""
     out.mkdir(parents=True, exist_ok=True)
     sbatch = ["sbatch", "--parsable", f"--output={out}/slurm-%j.out"]
-    task = shlex.join([sys.executable, str(HERE / "run.py"), *sys.argv[1:], "--no-slurm"]) + " --task $SLURM_ARRAY_TASK_ID"
+    task = (
+        shlex.join([sys.executable, str(HERE / "run.py"), *sys.argv[1:], "--no-slurm"]) + " --task $SLURM_ARRAY_TASK_ID"
+    )
     job = subprocess.check_output([*sbatch, f"--array=0-{count - 1}", "--wrap", task], text=True).split(";")[0].strip()
     subprocess.check_output([*sbatch, f"--dependency=afterany:{job}", "--wrap", shlex.join(report)])
     print(f"Submitted {count} runs as job array {job}, and their report. Everything goes to {out}")
@@ -99,13 +115,23 @@ def main(args: Args) -> None:
     report = [sys.executable, str(HERE / "report.py"), "--runs", str(out), *["--publish"] * args.publish]
     if args.jobs is not None and args.jobs < 1:
         sys.exit("error: --jobs must be at least 1")
+    if args.quick and args.publish:
+        sys.exit("error: --quick measures nothing, so it cannot --publish")
+    if args.slurm and not shutil.which("sbatch"):
+        sys.exit("error: --slurm needs sbatch, which is not on the PATH")
+    if args.task is not None:
+        if not 0 <= args.task < len(runs):
+            sys.exit(f"error: --task must be from 0 to {len(runs) - 1}")
+        refuse_stale(runs[args.task])
+        sys.exit(not make(runs[args.task], int(os.environ.get("SLURM_CPUS_PER_TASK", 1))))
+    for run in runs:
+        refuse_stale(run)
     if args.slurm:
         return submit(len(runs), report, out)
-    if args.task is not None:
-        sys.exit(not make(runs[args.task]))
     cores = torch.get_num_threads()
-    with ThreadPoolExecutor(args.jobs or (min(cores, 8) if torch.cuda.is_available() else cores)) as pool:
-        failures = list(pool.map(make, runs)).count(False)
+    jobs = args.jobs or (1 if args.preset == "thesis" and not torch.cuda.is_available() else min(cores, 8))
+    with ThreadPoolExecutor(jobs) as pool:
+        failures = list(pool.map(lambda run: make(run, max(cores // jobs, 1)), runs)).count(False)
     report_code = subprocess.call(report)
     sys.exit(f"error: {failures} of {len(runs)} runs failed" if failures else report_code)
 

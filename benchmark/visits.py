@@ -1,6 +1,6 @@
 """Run a script as usual, and save in its run folder where the avatar stood in each quarter of training.
 
-    python benchmark/visits.py ppo_lstm_ngu_cen --env-id empty
+python benchmark/visits.py ppo_lstm_ngu_cen --env-id empty
 """
 
 import importlib

@@ -68,7 +68,7 @@ class Clock(gym.Env):
 
     def step(self, action):
         self.frame += 40
-        return self.frame, 1.0, bool(action == 1), False, {}
+        return self.frame, 1.0, bool(action == 1), False, {"ragged": np.zeros(action + 1)}
 
 
 gym.register("Cue-v0", Cue, kwargs={"delay": 0})

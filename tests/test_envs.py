@@ -152,7 +152,7 @@ def test_every_kind_has_a_colour_and_the_avatar_is_the_brightest():
 
 
 def test_tiles_draw_boxes_solid_and_blocks_hollow():
-    frame = ppo.render(np.array([[ppo.BLUE_BOX, ppo.BLUE_BLOCK]]), tiles=True)
+    frame = ppo.render(np.array([[ppo.BLUE_BOX, ppo.BLUE_BLOCK]]), full_size=True)
     assert (frame[:, :42] == ppo.PALETTE[ppo.BLUE_BOX]).all()
     assert (frame[2, 44] == ppo.PALETTE[ppo.BLUE_BLOCK]).all() and not frame[42, 63].any()
 
@@ -170,3 +170,12 @@ def test_gdy_file_saved_on_windows(tmp_path):
     clean, saved = ROOT / "tests/clusters.yaml", tmp_path / "my game.yaml"
     saved.write_bytes(("\n" + clean.read_text() + "\n\n").replace("\n", "\r\n").encode("utf-8-sig"))
     np.testing.assert_array_equal(envs_for(str(saved)).reset()[0], envs_for(str(clean)).reset()[0])
+
+
+def test_atari_trains_on_clipped_rewards_and_reports_the_score():
+    envs, total = envs_for("SpaceInvaders-v4", max_episode_steps=300), 0
+    envs.reset(seed=0)
+    for _ in range(300):
+        _, reward, _, _, info = envs.step(np.array([1]))
+        total += reward[0]
+    assert 0 < 5 * total <= info["episode"]["r"][0]

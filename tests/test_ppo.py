@@ -72,7 +72,7 @@ def test_close_view_is_centred_on_the_avatar():
     kinds = np.random.default_rng(0).integers(ppo.AVATAR, size=(20, 4, 6))
     for i in range(20):
         kinds[i, i % 4, i % 6] = ppo.AVATAR + i % 4
-    frames = ppo.render(kinds, tiles=False)
+    frames = ppo.render(kinds, full_size=False)
     views = ppo.TwoViews((4, 6, 3), 2, 8).around_avatar(torch.from_numpy(frames))
     for i, frame in enumerate(frames):
         padded = np.pad(frame, [(2, 2), (2, 2), (0, 0)])
@@ -116,7 +116,7 @@ def test_episode_ends(float32):
     ages, state, endings = [0] * 6, player.state.clone(), set()
     for _ in range(2):
         rollout, episodes = player.play(10)
-        bootstrap, expected_episodes = ppo.next_values(player.agent, rollout), []
+        bootstrap, expected_episodes = ppo.bootstrap_values(player.agent, rollout), []
         for t, env in np.ndindex(10, 6):
             step = ppo.Rollout(*(column[env, t] for column in rollout))
             assert (step.obs == 40 * ages[env]).all() and (step.next_obs == 40 * ages[env] + 40).all()

@@ -19,6 +19,7 @@ from torch.testing import assert_close
 import ppo_lstm
 import ppo_lstm_ngu_cen as cen
 
+GAME = (ROOT / "tests/clusters.yaml").read_text()
 needs_griddly = pytest.mark.skipif(not importlib.util.find_spec("griddly"), reason="Griddly has no wheel here")
 
 
@@ -114,11 +115,22 @@ def test_bad_flags_are_refused_and_leave_nothing(flags, cause, tmp_path, monkeyp
 
 
 @needs_griddly
-@pytest.mark.parametrize("text", ["", "a: [", "just words", "Environment: {Name: x}"])
+@pytest.mark.parametrize("text", ["", "a: [", "just words", "Environment: {Name: x}", GAME.replace("A/r", "r")])
 def test_broken_gdy_file(text, tmp_path):
     (tmp_path / "game.yaml").write_text(text)
     assert "game.yaml" in refusal("--env-id", tmp_path / "game.yaml", "--run-dir", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@needs_griddly
+def test_a_run_follows_its_moved_gdy_file(tmp_path):
+    (tmp_path / "old.yaml").write_text(GAME)
+    run(tmp_path / "run", "--env-id", str(tmp_path / "old.yaml"))
+    moved = str((tmp_path / "old.yaml").rename(tmp_path / "new.yaml"))
+    flags = ["--env-id", moved, "--total-timesteps", "128", "--embedding-learning-rate", "1e-5"]
+    cen.main(["--resume", str(tmp_path / "run"), *flags])
+    assert summary(tmp_path / "run")["steps"] == 128
+    assert checkpoint(tmp_path / "run")["embedding_adam"]["param_groups"][0]["lr"] == 1e-5
 
 
 def test_only_griddly_ids_need_griddly(monkeypatch, tmp_path):
@@ -173,7 +185,8 @@ def test_a_signal_saves_the_run(stop, tmp_path):
 
 def test_kill_9_during_a_save(tmp_path):
     # The fifth fsync is the checkpoint of step 64: two files each for steps 0 and 32 come before it.
-    die = "import os; n = iter(range(9)); os.fsync = lambda fd: next(n) == 4 and (os.ftruncate(fd, 99), os.kill(os.getpid(), 9))"
+    die = "import os; n = iter(range(9))\n"
+    die += "os.fsync = lambda fd: next(n) == 4 and (os.ftruncate(fd, 99), os.kill(os.getpid(), 9))"
     assert command(tmp_path, "--checkpoint-seconds", "0", before=die).wait(120) == -9
     assert checkpoint(tmp_path)["progress"]["steps"] == 32
     time.sleep(1)  # TensorBoard orders its files by the second, and a real restart takes longer than that

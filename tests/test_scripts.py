@@ -26,8 +26,20 @@ def definitions(source):
 
 def test_the_bonus_scripts_only_add_to_plain_ppo():
     plain, cen = definitions(PLAIN), definitions(CEN)
-    assert {name for name in plain if plain[name] != cen[name]} == {"Args", "THESIS", "METHOD", "NUM_REWARDS", "set_up", "train"}
-    replaced = [line for name in ("Args", "THESIS", "set_up", "train") for line in plain[name] if line not in cen[name]]
+    assert {name for name in plain if plain[name] != cen[name]} == {
+        "Args",
+        "THESIS",
+        "METHOD",
+        "NUM_REWARDS",
+        "gigabytes_needed",
+        "train",
+    }
+    replaced = [
+        line
+        for name in ("Args", "THESIS", "gigabytes_needed", "train")
+        for line in plain[name]
+        if line not in cen[name]
+    ]
     assert [line.split()[0] for line in replaced] == ["gammas", "metrics"]
 
 
@@ -35,7 +47,9 @@ def test_inverse_and_cen_differ_in_the_embedding_alone():
     def outside_the_embedding(source):
         source = re.sub(r"# ---- Embedding ----.*# ---- Bonus ----", "", source, flags=re.DOTALL)
         source = re.sub(r"ngu_(cen|inverse)|on the embedding of .*", "", source)
-        return [line for line in source.splitlines() if not re.match(r" *(normal_coef|embedding_learning_rate: )", line)]
+        return [
+            line for line in source.splitlines() if not re.match(r" *(normal_coef|embedding_learning_rate: )", line)
+        ]
 
     assert outside_the_embedding(INVERSE) == outside_the_embedding(CEN)
 
