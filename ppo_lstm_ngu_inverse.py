@@ -93,18 +93,19 @@ class Args:
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this
 
-    bonus_coef: float = 0.02  # weight of the bonus (beta in Eq. 4.4)
     bonus_gamma: float = 0.95  # discount of the bonus
     bonus_start: int = 10_000  # env steps without a bonus, while the embedding is still random
     num_neighbours: int = 10  # nearest memories that the bonus looks at (k)
-    lifelong_power: float = 1.0  # exponent of the lifelong multiplier; 0 leaves the episodic bonus alone
     embedding_size: int = 32  # width of the vectors in the episodic memory
-    embedding_learning_rate: float = 5e-3  # Adam's step size for the embedding
     embedding_updates: int = 8  # gradient steps on the embedding after each rollout
     embedding_batch_size: int = 32  # transitions in each of those steps
     embedding_refresh: int = 8  # rollouts between copies of the trained embedding to the one that the bonus reads
     replay_size: int = 32_768  # latest transitions kept to train the embedding
     replay_balance: float = 0.8  # 0 replays uniformly; 1 replays every size of change between frames equally often
+
+    bonus_coef: float = 0.01  # weight of the bonus (beta in Eq. 4.4)
+    lifelong_power: float = 0.0  # exponent of the lifelong multiplier; 0 leaves the episodic bonus alone
+    embedding_learning_rate: float = 3e-4  # Adam's step size for the embedding
 
 
 THESIS = Args(  # the thesis's other values are our defaults too

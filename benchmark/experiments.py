@@ -40,6 +40,12 @@ for rung, name in enumerate(THESIS_VALUES):
 # The search for the inverse model's own values: learning rate, beta, lifelong power and replay balance.
 for rate, beta, power, balance in [
     *((rate, beta, power, 0.8) for rate in (1e-4, 1e-3) for beta in (0.005, 0.02) for power in (0, 1)),
+    (1e-4, 0.002, 0, 0.8),
+    (1e-4, 0.005, 0, 0),
+    (3e-4, 0.002, 1, 0.8),
+    (2e-5, 0.005, 0, 0.8),
+    (3e-4, 0.01, 0, 0.8),
+    (3e-4, 0.005, 0.5, 0.8),
 ]:
     flags = f"--embedding-learning-rate {rate} --bonus-coef {beta} --lifelong-power {power} --replay-balance {balance}"
     name = f"rate{rate}-beta{beta}-power{power}-balance{balance}"

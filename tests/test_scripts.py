@@ -47,9 +47,8 @@ def test_inverse_and_cen_differ_in_the_embedding_alone():
     def outside_the_embedding(source):
         source = re.sub(r"# ---- Embedding ----.*# ---- Bonus ----", "", source, flags=re.DOTALL)
         source = re.sub(r"ngu_(cen|inverse)|on the embedding of .*", "", source)
-        return [
-            line for line in source.splitlines() if not re.match(r" *(normal_coef|embedding_learning_rate: )", line)
-        ]
+        tuned = r" *(normal_coef|(bonus_coef|lifelong_power|embedding_learning_rate):)"  # each embedding has its own
+        return [line for line in source.splitlines() if not re.match(tuned, line)]
 
     assert outside_the_embedding(INVERSE) == outside_the_embedding(CEN)
 
