@@ -63,7 +63,7 @@ from tqdm import tqdm
 
 @dataclass
 class Args:
-    env_id: str = "clusters"  # clusters, empty, doorkey, a Gymnasium, MiniGrid, ALE or Griddly id, or a GDY file
+    env_id: str = "clusters"  # clusters, empty, doorkey, doorkey-thesis, a Gymnasium or Griddly id, or a GDY file
     preset: Literal["fast", "thesis"] = "fast"  # thesis: the published set-up; flags that you give win over it
     seed: int = 1  # seed of the networks, the actions and the environments
     cuda: bool = True  # use the GPU if there is one
@@ -195,6 +195,8 @@ wwwwwwwwwwwww
 """
 LEVELS = {"clusters": CLUSTERS, "empty": re.sub("[12abh]", ".", CLUSTERS)}
 LEGEND = ".w12abhxA"  # a level's characters, in the order of the kinds
+# DoorKey with one fixed layout, by its seed. The thesis had seed 0 of an older Gym, which is now seed 25,049.
+DOORKEYS = {"doorkey": 0, "doorkey-thesis": 25_049}
 
 Step = tuple[np.ndarray, Any, Any, Any, dict[str, Any]]  # obs, reward, terminated, truncated, info
 
@@ -391,11 +393,11 @@ def make_env(env_id: str, max_steps: int, full_size: bool) -> gym.Env:
         except (ValueError, RuntimeError, IndexError) as error:  # the engine's ways to reject a file
             raise RunError(error) from error
     else:
-        env_id, layout = ("MiniGrid-DoorKey-16x16-v0", 0) if env_id == "doorkey" else (env_id, None)
+        env_id, layout = ("MiniGrid-DoorKey-16x16-v0", DOORKEYS[env_id]) if env_id in DOORKEYS else (env_id, None)
         try:
             env = gym.make(env_id, disable_env_checker=True)
         except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv):
-            raise RunError(nearest(env_id, [*LEVELS, "doorkey", *gym.registry])) from None
+            raise RunError(nearest(env_id, [*LEVELS, *DOORKEYS, *gym.registry])) from None
         env = MiniGridFrames(env, full_size, layout) if isinstance(env.unwrapped, MiniGridEnv) else image_frames(env)
     return gym.wrappers.TimeLimit(NumberedActions(env), max_steps)
 

@@ -20,7 +20,8 @@ EXPERIMENTS = [
     Experiment("main", "clusters", "clusters", SCRIPTS, FIVE),
     Experiment("main", "clusters-1M", "clusters", (CEN,), FIVE, MILLION),
     Experiment("main", "doorkey-300k", "doorkey", (CEN,), FIVE, "--total-timesteps 300000"),
-    Experiment("main", "doorkey", "doorkey", SCRIPTS, THREE, MILLION),
+    Experiment("main", "doorkey-thesis-300k", "doorkey-thesis", (CEN,), FIVE, "--total-timesteps 300000"),
+    Experiment("main", "doorkey-thesis", "doorkey-thesis", SCRIPTS, THREE, MILLION),
     Experiment("main", "doorkey-varied", "MiniGrid-DoorKey-16x16-v0", (CEN,), THREE, MILLION),
     Experiment("main", "empty", "empty", SCRIPTS, THREE, "--total-timesteps 400000"),
 ]

@@ -1,3 +1,4 @@
+import hashlib
 import importlib.util
 import json
 
@@ -126,6 +127,15 @@ def test_doorkey_keeps_one_layout_and_minigrid_ids_do_not():
     fixed, _ = envs_for("doorkey", 3).reset(seed=5)
     varied, _ = envs_for("MiniGrid-DoorKey-16x16-v0", 3).reset(seed=0)
     assert (fixed == varied[0]).all() and (varied[0] != varied[1]).any()
+
+
+def test_doorkey_thesis_is_seed_0_of_the_authors_gym():
+    """Gym 0.18 hashed a seed with SHA-512, and gave the first eight bytes to NumPy's older generator."""
+    old = gym.make("MiniGrid-DoorKey-16x16-v0").unwrapped
+    old._rand_int = np.random.RandomState(np.frombuffer(hashlib.sha512(b"0").digest()[:8], "<u4")).randint
+    ours = ppo.make_env("doorkey-thesis", 9, False)
+    old.reset(), ours.reset(seed=3)
+    assert ours.unwrapped.pprint_grid() == old.pprint_grid()
 
 
 def test_minigrid_frames_follow_the_untouched_env():
