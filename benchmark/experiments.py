@@ -5,6 +5,7 @@ from typing import NamedTuple
 SCRIPTS = CEN, INVERSE, PLAIN = "ppo_lstm_ngu_cen", "ppo_lstm_ngu_inverse", "ppo_lstm"
 FIVE, THREE = (1, 2, 3, 4, 5), (1, 2, 3)
 MILLION = "--total-timesteps 1000000"
+WEAK = "--bonus-coef 0.005 --bonus-gamma 0.8 --ent-coef 0.003 --max-episode-steps 500"  # for a task that pays only 1
 
 
 class Experiment(NamedTuple):
@@ -17,10 +18,12 @@ class Experiment(NamedTuple):
 
 
 EXPERIMENTS = [
-    Experiment("main", "clusters", "clusters", SCRIPTS, FIVE),
-    Experiment("main", "clusters-1M", "clusters", (CEN,), FIVE, MILLION),
+    Experiment("main", "clusters", "clusters", (CEN,), FIVE),
+    Experiment("main", "clusters", "clusters", (INVERSE, PLAIN), THREE),
+    Experiment("main", "clusters-1M", "clusters", (CEN, INVERSE), FIVE, MILLION),
     Experiment("main", "doorkey-300k", "doorkey", (CEN,), FIVE, "--total-timesteps 300000"),
     Experiment("main", "doorkey-thesis-300k", "doorkey-thesis", (CEN,), FIVE, "--total-timesteps 300000"),
+    Experiment("main", "doorkey-thesis-300k-tuned", "doorkey-thesis", (CEN,), FIVE, f"--total-timesteps 300000 {WEAK}"),
     Experiment("main", "doorkey-thesis", "doorkey-thesis", SCRIPTS, THREE, MILLION),
     Experiment("main", "doorkey-varied", "MiniGrid-DoorKey-16x16-v0", (CEN,), THREE, MILLION),
     Experiment("main", "empty", "empty", SCRIPTS, THREE, "--total-timesteps 400000"),

@@ -41,10 +41,10 @@ def coverage(visits: np.ndarray) -> dict[str, float]:
 def read_runs(root: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     runs, curves = [], []
     for experiment in EXPERIMENTS:
-        for script, agent in AGENTS.items():
+        for script in experiment.scripts:
             for folder in filter(finished, sorted((root / experiment.name / script).glob("*/"))):
                 summary = json.loads((folder / "summary.json").read_text())
-                key = {"experiment": experiment.name, "agent": agent, "seed": summary["args"]["seed"]}
+                key = {"experiment": experiment.name, "agent": AGENTS[script], "seed": summary["args"]["seed"]}
                 row = key | {name: summary[name] for name in ("steps", "final_return", "wall_seconds", "device")}
                 if (folder / "visits.npy").exists():
                     row |= coverage(np.load(folder / "visits.npy")[1:3].sum(0))  # trained, and the bonus still on
