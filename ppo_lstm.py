@@ -739,7 +739,7 @@ NUM_REWARDS = 1  # the environment's
 def gigabytes_needed(args: Args, shape: tuple[int, ...]) -> float:
     """A rough upper bound on the buffers, so that a slip of a zero is refused and does not freeze the machine."""
     steps, frame = args.num_envs * args.num_steps, max(math.prod(shape), 3 * (2 * args.view_radius + 1) ** 2)
-    size = steps * (7 * frame + 2_000) + 10_000 * frame  # a rollout and its copies; the networks
+    size: float = steps * (7 * frame + 2_000) + 10_000 * frame  # a rollout and its copies; the networks
     size += steps // args.num_minibatches * (20 * frame + 30_000)  # the layers' outputs for a minibatch
     return size / 1e9
 
@@ -764,6 +764,7 @@ def log(writer: SummaryWriter, progress: Progress, episodes: list[Episode], scal
         _, returns, lengths = zip(*episodes, strict=True)
         progress.returns = [*progress.returns, *returns][-100:]
         scalars = scalars | {"charts/episodic_return": np.mean(returns), "charts/episodic_length": np.mean(lengths)}
+        scalars["charts/recent_return"] = progress.final_return
     for tag, value in (scalars | {"charts/SPS": progress.sps}).items():
         writer.add_scalar(tag, value, progress.steps)
 

@@ -681,14 +681,19 @@ class Replay:
     """The latest transitions. With `balance`, rare sizes of change, such as a box moving, are drawn more often."""
 
     def __init__(self, capacity: int, shape: tuple[int, ...], balance: float, device: torch.device) -> None:
-        self.capacity, self.balance, self.added = capacity, balance, 0
-        self.obs, self.next_obs = torch.empty(2, capacity, *shape, dtype=torch.uint8, device=device)
+        self.capacity, self.shape, self.balance, self.added = capacity, shape, balance, 0
+        # obs and next_obs as `bytes`, so that equal frames can be one object: most are also the next step's obs.
+        self.frames = np.empty((2, capacity), object)
         self.action, self.change = torch.empty(2, capacity, dtype=torch.long, device=device)
 
     def add(self, *transitions: Tensor) -> None:
         obs, action, next_obs = (part[-self.capacity :] for part in transitions)
         slots = (self.added + torch.arange(len(obs), device=obs.device)) % self.capacity
-        self.obs[slots], self.action[slots], self.next_obs[slots] = obs, action, next_obs
+        known: dict[bytes, bytes] = {}
+        for row, frames in zip(self.frames, (obs, next_obs), strict=True):
+            copies = (frame.tobytes() for frame in frames.cpu().numpy())
+            row[slots.cpu().numpy()] = np.array([known.setdefault(frame, frame) for frame in copies], object)
+        self.action[slots] = action
         self.change[slots] = (obs.short() - next_obs).abs().sum((1, 2, 3), dtype=torch.int32).long()
         self.added += len(obs)
 
@@ -698,7 +703,9 @@ class Replay:
         priority = change.bincount()[change].float() ** -self.balance
         weight = priority.mean() / priority
         for i in priority.multinomial(count * size, replacement=True).split(size):
-            yield self.obs[i], self.action[i], self.next_obs[i], weight[i]
+            pixels = bytearray().join(self.frames[:, i.cpu().numpy()].flat)
+            obs, next_obs = torch.frombuffer(pixels, dtype=torch.uint8).view(2, -1, *self.shape).to(i.device)
+            yield obs, self.action[i], next_obs, weight[i]
 
 
 class Bonus(nn.Module):
@@ -924,9 +931,9 @@ NUM_REWARDS = 2  # the environment's and the bonus
 def gigabytes_needed(args: Args, shape: tuple[int, ...]) -> float:
     """A rough upper bound on the buffers, so that a slip of a zero is refused and does not freeze the machine."""
     steps, frame = args.num_envs * args.num_steps, max(math.prod(shape), 3 * (2 * args.view_radius + 1) ** 2)
-    size = steps * (7 * frame + 2_000) + 10_000 * frame  # a rollout and its copies; the networks
+    size: float = steps * (7 * frame + 2_000) + 10_000 * frame  # a rollout and its copies; the networks
     size += steps // args.num_minibatches * (20 * frame + 30_000)  # the layers' outputs for a minibatch
-    size += (2 * args.replay_size + 160 * args.embedding_batch_size) * frame
+    size += args.replay_size * (1.1 * frame + 70) + 250 * args.embedding_batch_size * frame
     memories = episode_limit(args) + args.num_steps + args.num_neighbours
     size += (6 * steps + 12 * args.num_envs * args.embedding_size) * memories  # distances, and the memory itself
     return size / 1e9
@@ -952,6 +959,7 @@ def log(writer: SummaryWriter, progress: Progress, episodes: list[Episode], scal
         _, returns, lengths = zip(*episodes, strict=True)
         progress.returns = [*progress.returns, *returns][-100:]
         scalars = scalars | {"charts/episodic_return": np.mean(returns), "charts/episodic_length": np.mean(lengths)}
+        scalars["charts/recent_return"] = progress.final_return
     for tag, value in (scalars | {"charts/SPS": progress.sps}).items():
         writer.add_scalar(tag, value, progress.steps)
 

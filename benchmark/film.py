@@ -27,9 +27,10 @@ def film(folder: Path, path: Path) -> None:
         step, _ = player.play(1)
         score += step.reward.item()
         controlled, _ = bonus.frozen.effects(step.obs[:, 0], step.action[:, 0])
-        effect = (128 + 127 * controlled[0].permute(1, 2, 0).clamp(-1, 1)).byte()  # grey is no effect
+        # A trained agent's actions are mostly the normal ones, so their effects are faint. Grey is no effect.
+        effect = (128 + 127 * controlled[0].permute(1, 2, 0) / controlled.abs().max().clamp(min=0.15)).byte()
         picture = Image.new("RGB", (2 * WIDTH + 8, HEIGHT + CAPTION), "white")
-        panels = [(step.next_obs[0, 0], f"step {t}, return {score:g}"), (effect, "CEN's controlled effect")]
+        panels = [(step.next_obs[0, 0], f"step {t}, return {score:g}"), (effect, "CEN's controlled effect, rescaled")]
         for i, (pixels, caption) in enumerate(panels):
             panel = Image.fromarray(np.asarray(pixels)).resize((WIDTH, HEIGHT), Image.Resampling.NEAREST)
             picture.paste(panel, (i * (WIDTH + 8), CAPTION))

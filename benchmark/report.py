@@ -49,11 +49,12 @@ def read_runs(root: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
                 if (folder / "visits.npy").exists():
                     row |= coverage(np.load(folder / "visits.npy")[1:3].sum(0))  # trained, and the bonus still on
                 runs.append(row | {"suite": experiment.suite, "folder": folder})
-                if experiment.suite == "main":
+                # Not DoorKey: its time-outs come all in one rollout, so a mean over rollouts overrates lone wins.
+                if experiment.suite == "main" and experiment.env == "clusters":
                     curves.append(read_curves(folder, summary["steps"]).assign(**key))
     if not runs:
         sys.exit(f"error: there are no finished runs in {root}")
-    return pd.DataFrame(runs).astype({"final_return": float}), pd.concat(curves or [pd.DataFrame()])
+    return pd.DataFrame(runs).astype({"final_return": float}), pd.concat(curves or [pd.DataFrame(columns=["experiment"])])
 
 
 def draw_curves(curves: pd.DataFrame, column: str, title: str, path: Path) -> None:
@@ -63,9 +64,10 @@ def draw_curves(curves: pd.DataFrame, column: str, title: str, path: Path) -> No
     figure, axes = plt.subplots(figsize=(6, 3.4), layout="constrained")
     sns.lineplot(curves, x="step", y=column, hue="agent", palette=COLOURS, errorbar=("ci", 95), seed=0, ax=axes)
     axes.set(xlabel="env steps", ylabel=column.replace("_", " "), yscale="log" if "loss" in column else "linear")
-    axes.set_title(f"{title}: mean of {curves.seed.nunique()} seeds, 95% bootstrap interval", fontsize=10)
+    axes.set_title(f"{title}: mean over seeds, with a 95% bootstrap interval", fontsize=10)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.legend(title=None)
+    (lines, agents), seeds = axes.get_legend_handles_labels(), curves.groupby("agent").seed.nunique()
+    axes.legend(lines, [f"{agent}, {seeds[agent]} seeds" for agent in agents], fontsize=9)
     figure.savefig(path, dpi=110)
     plt.close(figure)
 
@@ -116,7 +118,7 @@ def main(runs: Path, publish: bool = False) -> None:
         mine = curves[curves.experiment == name]
         if name == "empty":
             draw_visits(part, figures / "visits.png")
-        else:
+        if not mine.empty:
             draw_curves(mine, "return", name, figures / f"{name}.png")
         if name == "clusters":
             draw_curves(mine, "accuracy", "Action predicted", figures / "inverse-accuracy.png")

@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import math
+import os
 import resource
 import sys
 import tempfile
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -28,6 +31,19 @@ def script(name: str, rollouts: str, flags: str, precision: str = "native") -> f
     with tempfile.TemporaryDirectory() as folder:
         module.main([*flags.split(), "--total-timesteps", str(steps), "--run-dir", folder])
         return json.loads(Path(folder, "summary.json").read_text())["sps"]
+
+
+def full_replay(flags: str) -> float:
+    """The CEN script with a replay full of frames that all differ, for the peak memory that a long run reaches."""
+
+    class Full(cen.Replay):
+        def __init__(self, *inputs: Any) -> None:
+            super().__init__(*inputs)
+            self.frames[0] = np.array([os.urandom(math.prod(self.shape)) for _ in range(self.capacity)], object)
+            self.frames[1] = np.roll(self.frames[0], -1)
+
+    cen.Replay = Full  # type: ignore[misc]
+    return script(cen.__name__, "1", flags)
 
 
 def recurrent_ppo(rollouts: str, flags: str) -> float:

@@ -139,6 +139,7 @@ def test_bonus_waits_stores_true_pairs_and_reads_the_frozen_copy(module):
         paid.append(bool(bonus(player.play(8)[0], 32 * i)[0].any()))
         fresh.append(all(map(torch.equal, bonus.frozen.parameters(), bonus.embedding.parameters())))
     assert paid == [False, False, True, True, True] and fresh == [True, False, False, True, False]
-    before, after = ((frames[:160] == 255).all(3).nonzero() for frames in (bonus.replay.obs, bonus.replay.next_obs))
-    moves = torch.tensor([[0, 0], [0, -1], [-1, 0], [0, 1], [1, 0]])[bonus.replay.action[:160]]
+    obs, action, next_obs, _ = next(bonus.replay.batches(1, 2000))
+    before, after = ((frames == 255).all(3).nonzero() for frames in (obs, next_obs))
+    moves = torch.tensor([[0, 0], [0, -1], [-1, 0], [0, 1], [1, 0]])[action]
     assert torch.equal(after[:, 1:], (before[:, 1:] + moves).clamp(torch.tensor(1), torch.tensor([8, 11])))
