@@ -54,7 +54,9 @@ def read_runs(root: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
                     curves.append(read_curves(folder, summary["steps"]).assign(**key))
     if not runs:
         sys.exit(f"error: there are no finished runs in {root}")
-    return pd.DataFrame(runs).astype({"final_return": float}), pd.concat(curves or [pd.DataFrame(columns=["experiment"])])
+    return pd.DataFrame(runs).astype({"final_return": float}), pd.concat(
+        curves or [pd.DataFrame(columns=["experiment"])]
+    )
 
 
 def draw_curves(curves: pd.DataFrame, column: str, title: str, path: Path) -> None:
