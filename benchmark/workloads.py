@@ -42,7 +42,7 @@ def full_replay(flags: str) -> float:
             self.frames[0] = np.array([os.urandom(math.prod(self.shape)) for _ in range(self.capacity)], object)
             self.frames[1] = np.roll(self.frames[0], -1)
 
-    cen.Replay = Full  # type: ignore[misc]
+    cen.Replay = Full  # type: ignore[misc, assignment]
     return script(cen.__name__, "1", flags)
 
 
