@@ -130,6 +130,15 @@ THESIS = Args(  # the thesis's other values are our defaults too
     normal_coef=0.01,
 )
 
+MINIGRID = Args(  # its tasks pay at most 1, so the bonus and the entropy must be weak enough for the agent to hurry
+    max_episode_steps=1_000,
+    num_envs=32,
+    gamma=0.99,
+    ent_coef=0.001,
+    bonus_gamma=0.9,
+    bonus_coef=0.002,
+)
+
 
 class RunError(ValueError):
     """A problem that the user can fix. `main` reports it in one line."""
@@ -138,7 +147,8 @@ class RunError(ValueError):
 def parse_args(argv: list[str] | None = None) -> Args:
     """Parse twice: once to learn where the defaults come from (a preset or a saved run), then over those defaults."""
     args = tyro.cli(Args, args=argv)
-    defaults = THESIS if args.preset == "thesis" else Args()
+    is_minigrid = args.env_id.startswith(("doorkey", "MiniGrid-", "BabyAI-"))
+    defaults = THESIS if args.preset == "thesis" else MINIGRID if is_minigrid else Args()
     folders = [name for name in ("run_dir", "resume", "evaluate") if getattr(args, name) is not None]
     if len(folders) > 1 or any(getattr(args, name) == "" for name in folders):
         raise RunError("give one folder, to only one of --run-dir, --resume and --evaluate")
@@ -974,7 +984,7 @@ def new_run_folder(args: Args) -> Path:
     folder = Path(args.run_dir) if args.run_dir else Path("runs", re.sub(r"[^\w.-]+", "-", name).lstrip("-.")[-200:])
     folder.mkdir(parents=True, exist_ok=True)
     if any(path.name != "saving.tmp" for path in folder.iterdir()):
-        raise RunError(f"{folder} is not empty; choose another --run-dir, or --resume it")
+        raise RunError(f"{folder} is not empty; choose another --run-dir")
     return folder
 
 

@@ -103,9 +103,9 @@ class Args:
     replay_size: int = 32_768  # latest transitions kept to train the embedding
     replay_balance: float = 0.8  # 0 replays uniformly; 1 replays every size of change between frames equally often
 
-    bonus_coef: float = 0.01  # weight of the bonus (beta in Eq. 4.4)
-    lifelong_power: float = 0.0  # exponent of the lifelong multiplier; 0 leaves the episodic bonus alone
-    embedding_learning_rate: float = 3e-4  # Adam's step size for the embedding
+    bonus_coef: float = 0.005  # weight of the bonus (beta in Eq. 4.4)
+    lifelong_power: float = 0.5  # exponent of the lifelong multiplier; 0 leaves the episodic bonus alone
+    embedding_learning_rate: float = 1e-4  # Adam's step size for the embedding
 
 
 THESIS = Args(  # the thesis's other values are our defaults too
@@ -128,6 +128,15 @@ THESIS = Args(  # the thesis's other values are our defaults too
     replay_balance=0.0,
 )
 
+MINIGRID = Args(  # its tasks pay at most 1, so the bonus and the entropy must be weak enough for the agent to hurry
+    max_episode_steps=1_000,
+    num_envs=32,
+    gamma=0.99,
+    ent_coef=0.001,
+    bonus_gamma=0.9,
+    bonus_coef=0.002,
+)
+
 
 class RunError(ValueError):
     """A problem that the user can fix. `main` reports it in one line."""
@@ -136,7 +145,8 @@ class RunError(ValueError):
 def parse_args(argv: list[str] | None = None) -> Args:
     """Parse twice: once to learn where the defaults come from (a preset or a saved run), then over those defaults."""
     args = tyro.cli(Args, args=argv)
-    defaults = THESIS if args.preset == "thesis" else Args()
+    is_minigrid = args.env_id.startswith(("doorkey", "MiniGrid-", "BabyAI-"))
+    defaults = THESIS if args.preset == "thesis" else MINIGRID if is_minigrid else Args()
     folders = [name for name in ("run_dir", "resume", "evaluate") if getattr(args, name) is not None]
     if len(folders) > 1 or any(getattr(args, name) == "" for name in folders):
         raise RunError("give one folder, to only one of --run-dir, --resume and --evaluate")
@@ -918,7 +928,7 @@ def new_run_folder(args: Args) -> Path:
     folder = Path(args.run_dir) if args.run_dir else Path("runs", re.sub(r"[^\w.-]+", "-", name).lstrip("-.")[-200:])
     folder.mkdir(parents=True, exist_ok=True)
     if any(path.name != "saving.tmp" for path in folder.iterdir()):
-        raise RunError(f"{folder} is not empty; choose another --run-dir, or --resume it")
+        raise RunError(f"{folder} is not empty; choose another --run-dir")
     return folder
 
 
