@@ -135,6 +135,7 @@ MINIGRID = Args(  # its tasks pay at most 1, so the bonus and the entropy must b
     ent_coef=0.001,
     bonus_gamma=0.9,
     bonus_coef=0.002,
+    embedding_updates=4,
 )
 
 
@@ -688,7 +689,7 @@ class LifelongMultiplier(nn.Module):
 
 
 class Replay:
-    """The latest transitions. With `balance`, rare sizes of change, such as a box moving, are drawn more often."""
+    """The latest transitions. With `balance`, rare sizes of change, such as a box converting, are drawn more often."""
 
     def __init__(self, capacity: int, shape: tuple[int, ...], balance: float, device: torch.device) -> None:
         self.capacity, self.shape, self.balance, self.added = capacity, shape, balance, 0

@@ -9,17 +9,20 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 import tyro
-from experiments import CEN, EXPERIMENTS, INVERSE, PLAIN
+from experiments import CEN, EXPERIMENTS, INVERSE, PLAIN, SCRIPTS
 from film import film
 from matplotlib.ticker import EngFormatter
 from run import HERE, finished
 from scipy.stats import entropy
+from scores import report_scores
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 AGENTS = {CEN: "CEN", INVERSE: "inverse model", PLAIN: "no bonus"}
 COLOURS = dict(zip(AGENTS.values(), ["#0173b2", "#de8f05", "#777777"], strict=True))
-TAGS = {"charts/episodic_return": "return", "embedding/accuracy": "accuracy", "embedding/total_loss": "cen_loss"}
+TAGS = {"charts/episodic_return": "return", "charts/recent_return": "recent_return"}
+TAGS |= {"embedding/accuracy": "accuracy", "embedding/total_loss": "cen_loss"}
 POINTS = 40
+DRAWN = "clusters", "clusters-1M", "doorkey-thesis"  # the experiments that get learning curves
 
 
 def read_curves(folder: Path, steps: int) -> pd.DataFrame:
@@ -41,7 +44,7 @@ def coverage(visits: np.ndarray) -> dict[str, float]:
 def read_runs(root: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     runs, curves = [], []
     for experiment in EXPERIMENTS:
-        for script in experiment.scripts:
+        for script in filter(SCRIPTS.__contains__, experiment.scripts):
             for folder in filter(finished, sorted((root / experiment.name / script).glob("*/"))):
                 summary = json.loads((folder / "summary.json").read_text())
                 key = {"experiment": experiment.name, "agent": AGENTS[script], "seed": summary["args"]["seed"]}
@@ -49,14 +52,9 @@ def read_runs(root: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
                 if (folder / "visits.npy").exists():
                     row |= coverage(np.load(folder / "visits.npy")[1:3].sum(0))  # trained, and the bonus still on
                 runs.append(row | {"suite": experiment.suite, "folder": folder})
-                # Not DoorKey: its time-outs come all in one rollout, so a mean over rollouts overrates lone wins.
-                if experiment.suite == "main" and experiment.env == "clusters":
+                if experiment.name in DRAWN:
                     curves.append(read_curves(folder, summary["steps"]).assign(**key))
-    if not runs:
-        sys.exit(f"error: there are no finished runs in {root}")
-    return pd.DataFrame(runs).astype({"final_return": float}), pd.concat(
-        curves or [pd.DataFrame(columns=["experiment"])]
-    )
+    return pd.DataFrame(runs), pd.concat(curves or [pd.DataFrame(columns=["experiment"])])
 
 
 def draw_curves(curves: pd.DataFrame, column: str, title: str, path: Path) -> None:
@@ -104,31 +102,43 @@ def table(runs: pd.DataFrame) -> str:
     return frame.astype(object).fillna("").to_markdown(index=False, disable_numparse=True)
 
 
-def main(runs: Path, publish: bool = False) -> None:
-    """Write the report to RUNS/report, or with --publish to benchmark/results and docs/figures."""
-    results, curves = read_runs(runs)
-    tables, figures = (HERE / "results", HERE.parent / "docs/figures") if publish else (runs / "report",) * 2
-    tables.mkdir(exist_ok=True)
-    figures.mkdir(exist_ok=True)
+def report_agents(results: pd.DataFrame, curves: pd.DataFrame, tables: Path, figures: Path) -> str:
+    results = results.astype({"final_return": float})
     results.drop(columns="folder").to_csv(tables / "runs.csv", index=False, float_format="%.4g")
     curves.to_csv(tables / "curves.csv", index=False, float_format="%.3g")
     text = "\n\n".join(f"## {suite}\n\n{table(part)}" for suite, part in results.groupby("suite", sort=False))
     (tables / "tables.md").write_text(text + "\n")
 
-    sns.set_theme(style="ticks")
     for name, part in results[results.suite == "main"].groupby("experiment"):
         mine = curves[curves.experiment == name]
         if name == "empty":
             draw_visits(part, figures / "visits.png")
         if not mine.empty:
-            draw_curves(mine, "return", name, figures / f"{name}.png")
+            # DoorKey's time-outs come all in one rollout, so a mean over rollouts would overrate lone wins.
+            draw_curves(mine, "recent_return" if "doorkey" in name else "return", name, figures / f"{name}.png")
         if name == "clusters":
             draw_curves(mine, "accuracy", "Action predicted", figures / "inverse-accuracy.png")
             draw_curves(mine, "cen_loss", "CEN's total loss", figures / "cen-loss.png")
             ranked = part[part.agent == "CEN"].sort_values("final_return")
             if len(ranked):
                 film(ranked.folder.iloc[len(ranked) // 2], figures / "agent.gif")  # the median seed, not the best
-    print(f"{text}\n\nThe tables are in {tables} and the figures in {figures}")
+    return text
+
+
+def main(runs: Path, publish: bool = False) -> None:
+    """Write the report to RUNS/report, or with --publish to benchmark/results and docs/figures."""
+    if not any(finished(path.parent) for path in runs.glob("*/*/*/summary.json")):
+        sys.exit(f"error: there are no finished runs in {runs}")
+    tables, figures = (HERE / "results", HERE.parent / "docs/figures") if publish else (runs / "report",) * 2
+    tables.mkdir(exist_ok=True)
+    figures.mkdir(exist_ok=True)
+    sns.set_theme(style="ticks")
+    results, curves = read_runs(runs)
+    if len(results):
+        print(report_agents(results, curves, tables, figures), end="\n\n")
+    for suite in ("offline", "related"):
+        report_scores(suite, runs, tables, figures)
+    print(f"The tables are in {tables} and the figures in {figures}")
 
 
 if __name__ == "__main__":

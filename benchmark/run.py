@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,20 +16,21 @@ from typing import Literal, NamedTuple
 
 import torch
 import tyro
-from experiments import EXPERIMENTS, QUICK, SCRIPTS
+from experiments import EXPERIMENTS, OFFLINE, QUICK, SCRIPTS
 
 HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent))
+HOMES = HERE.parent, HERE.parent / "related"  # of the scripts
+sys.path[:0] = map(str, HOMES)
 
 
 @dataclass
 class Args:
-    suite: Literal["main", "ablations", "tuning"] = "main"  # the experiments of each are in benchmark/experiments.py
-    scripts: tuple[str, ...] = SCRIPTS  # only these scripts
+    suite: Literal["main", "ablations", "tuning", "offline", "related"] = "main"  # see benchmark/experiments.py
+    scripts: tuple[str, ...] = ()  # only these scripts
     envs: tuple[str, ...] = ()  # only experiments on these environments
     experiments: tuple[str, ...] = ()  # only the experiments of these names
     seeds: tuple[int, ...] = ()  # these seeds, instead of each experiment's own
-    preset: Literal["fast", "thesis"] = "fast"  # passed to the scripts
+    preset: Literal["fast", "thesis"] = "fast"  # passed to the scripts that have presets
     quick: bool = False  # one seed and a few steps: checks that everything runs, and measures nothing
     jobs: int | None = None  # runs at a time; by default one per core up to 8, and one for the thesis preset on a CPU
     out: Path | None = None  # where the runs and the report go; by default runs/benchmark/PRESET
@@ -47,7 +49,8 @@ class Run(NamedTuple):
 def plan(args: Args, out: Path) -> list[Run]:
     suite = [experiment for experiment in EXPERIMENTS if experiment.suite == args.suite]
     scripts = [Path(script).stem for script in args.scripts]
-    choices = [(scripts, SCRIPTS), (args.envs, [e.env for e in suite]), (args.experiments, [e.name for e in suite])]
+    choices = [(scripts, [script for e in suite for script in e.scripts])]
+    choices += [([*args.envs], [e.env for e in suite]), ([*args.experiments], [e.name for e in suite])]
     for chosen, known in choices:
         if unknown := set(chosen) - set(known):
             sys.exit(f"error: unknown {', '.join(sorted(unknown))}; choose from {', '.join(dict.fromkeys(known))}")
@@ -55,8 +58,9 @@ def plan(args: Args, out: Path) -> list[Run]:
     for e in suite:
         if e.env in (args.envs or [e.env]) and e.name in (args.experiments or [e.name]):
             seeds = dict.fromkeys(args.seeds or e.seeds[: 1 if args.quick else None])
-            for script, seed in itertools.product([s for s in e.scripts if s in scripts], seeds):
-                flags = f"--env-id {e.env} --seed {seed} --preset {args.preset} {e.flags}"
+            for script, seed in itertools.product([s for s in e.scripts if s in (scripts or [s])], seeds):
+                flags = f"--env-id {e.env} --seed {seed} {e.flags}"
+                flags += f" --preset {args.preset}" if script in (*SCRIPTS, OFFLINE) else ""
                 flags += f" {QUICK[script]}" if args.quick else ""
                 runs.append(Run(out / e.name / script / str(seed), script, e.env, flags.split()))
     return runs or sys.exit("error: no experiment matches all of these choices")
@@ -67,7 +71,8 @@ def finished(folder: Path) -> bool:
         return False
     summary = json.loads((folder / "summary.json").read_text())
     args = summary["args"]
-    return summary["steps"] + args["num_envs"] * args["num_steps"] > args["total_timesteps"]
+    # The PPO scripts save as they go. The others write their summary last.
+    return "steps" not in summary or summary["steps"] + args["num_envs"] * args["num_steps"] > args["total_timesteps"]
 
 
 def refuse_stale(run: Run) -> None:
@@ -86,8 +91,11 @@ def make(run: Run, threads: int) -> bool:
     if finished(run.folder):
         print(f"skipped {run.folder}", flush=True)
         return True
-    launcher = [HERE / "visits.py", run.script] if run.env == "empty" else [HERE.parent / f"{run.script}.py"]
+    (path,) = (path for home in HOMES for path in home.glob(f"{run.script}.py"))
+    launcher = [HERE / "visits.py", run.script] if run.env == "empty" else [path]
     started = (run.folder / "checkpoint.pt").exists()
+    if run.script not in SCRIPTS and run.folder.exists():  # it cannot resume, so set aside what it left
+        run.folder.rename(f"{run.folder}.stopped-{time.time_ns()}")
     flags = ["--resume", str(run.folder)] if started else [*run.flags, "--run-dir", str(run.folder)]
     run.folder.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{run.folder}.log", "a") as log:

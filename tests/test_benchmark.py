@@ -32,11 +32,23 @@ def test_quick_mode_reports_skips_and_fails(tmp_path):
     assert stale.returncode == 1 and "was made with another total_timesteps" in stale.stderr
 
 
+def test_quick_mode_of_the_other_suites(tmp_path):
+    (stopped := tmp_path / "misa-linear-chain/misa_linear/1").mkdir(parents=True)
+    (stopped / "left").touch()
+    for flags in ["--suite related --experiments misa-linear-chain", "--suite offline --experiments offline-spiders"]:
+        done = benchmark(tmp_path, flags)
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert list(stopped.parent.glob("1.stopped-*/left"))
+    assert pd.read_csv(tmp_path / "report/related.csv").set_index("score").value["right"] == 1
+    assert "pixel_f1" in (tmp_path / "report/offline.md").read_text()
+    assert {"offline-spiders.png", "offline-training.png"} == {path.name for path in tmp_path.glob("report/*.png")}
+
+
 def test_every_experiment_has_valid_flags_and_seeds_of_its_kind():
     for experiment in experiments.EXPERIMENTS:
         assert all((seed > 100) == (experiment.suite == "tuning") for seed in experiment.seeds)
         for name in experiment.scripts:
-            importlib.import_module(name).parse_args(experiment.flags.split())
+            importlib.import_module(name).parse_args(["--env-id", experiment.env, *experiment.flags.split()])
 
 
 def test_coverage():

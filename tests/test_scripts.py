@@ -1,6 +1,8 @@
 """Each script stands alone, and what they share is the same text."""
 
 import ast
+import importlib
+import json
 import re
 import shutil
 import subprocess
@@ -9,8 +11,10 @@ import tomllib
 
 import pytest
 from conftest import ROOT, SCRIPTS, TINY
+from experiments import QUICK
 
 PLAIN, INVERSE, CEN = ((ROOT / f"{name}.py").read_text() for name in SCRIPTS)
+OTHERS = [ROOT / "cen_offline.py", *sorted(ROOT.glob("related/*.py"))]
 
 
 def definitions(source):
@@ -29,6 +33,7 @@ def test_the_bonus_scripts_only_add_to_plain_ppo():
     assert {name for name in plain if plain[name] != cen[name]} == {
         "Args",
         "THESIS",
+        "MINIGRID",
         "METHOD",
         "NUM_REWARDS",
         "gigabytes_needed",
@@ -36,7 +41,7 @@ def test_the_bonus_scripts_only_add_to_plain_ppo():
     }
     replaced = [
         line
-        for name in ("Args", "THESIS", "gigabytes_needed", "train")
+        for name in ("Args", "THESIS", "MINIGRID", "gigabytes_needed", "train")
         for line in plain[name]
         if line not in cen[name]
     ]
@@ -53,12 +58,39 @@ def test_inverse_and_cen_differ_in_the_embedding_alone():
     assert outside_the_embedding(INVERSE) == outside_the_embedding(CEN)
 
 
+@pytest.mark.parametrize(
+    "name",
+    """RunError new_run_folder check_ranges write_summary device_of optional floats Clusters CLUSTERS render frame_space
+    Layers orthogonal Pixels Flatten Residual BFLOAT16""".split(),
+)
+def test_what_the_other_scripts_share_is_the_same_text(name):
+    sources = [CEN, *(path.read_text() for path in OTHERS)]
+    copies = [found[name] for found in map(definitions, sources) if name in found]
+    assert len(copies) > 1 and all(copy == copies[0] for copy in copies)
+
+
 def test_inline_dependencies_are_the_packages():
-    block = re.match(r"# /// script\n(.*?)# ///\n", PLAIN, re.DOTALL)
-    inline = tomllib.loads(re.sub(r"(?m)^# ?", "", block[1]))
+    def inline(source):
+        block = re.match(r"# /// script\n(.*?)# ///\n", source, re.DOTALL)
+        return tomllib.loads(re.sub(r"(?m)^# ?", "", block[1]))
+
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert inline == {key: project[key] for key in ("requires-python", "dependencies")}
-    assert INVERSE.startswith(block[0]) and CEN.startswith(block[0])
+    blocks = [inline(source) for source in (PLAIN, *(path.read_text() for path in OTHERS))]
+    assert inline(INVERSE) == inline(CEN) == inline(PLAIN)
+    assert {block["requires-python"] for block in blocks} == {project["requires-python"]}
+    named = {dependency for block in blocks for dependency in block["dependencies"]}
+    assert named == {*project["dependencies"], *project["optional-dependencies"]["related"]}
+
+
+@pytest.mark.parametrize("path", OTHERS, ids=lambda path: path.stem)
+def test_the_other_scripts_run_alone_and_refuse_bad_flags(path, tmp_path):
+    shutil.copy(path, tmp_path / "mine.py")
+    subprocess.run([sys.executable, "-E", "mine.py", *QUICK[path.stem].split()], cwd=tmp_path, check=True)
+    (summary,) = tmp_path.glob("runs/*__mine__1__*/summary.json")
+    assert json.loads(summary.read_text()).keys() > {"format_version", "args", "versions", "device", "wall_seconds"}
+    for flags, message in [(["--seed", "-1"], "--seed must be"), (["--run-dir", str(summary.parent)], "not empty")]:
+        with pytest.raises(SystemExit, match=message):
+            importlib.import_module(path.stem).main(flags)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
