@@ -20,6 +20,7 @@ frames, [3, H, W] from -1 to 1.
 import copy
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import math
 import os
@@ -28,7 +29,7 @@ import sys
 import time
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -63,7 +64,7 @@ class Args:
     run_dir: str | None = None  # a new or empty folder for the run, instead of one under runs/
 
     total_timesteps: int = 200_000  # transitions to learn from
-    test_timesteps: int = 10_000  # transitions of other episodes, to score on
+    test_timesteps: int = 20_000  # transitions of other episodes, to score on
     latent: Literal["map", "vector"] = (
         "map"  # fast preset: convolutions, or dense layers on the pixels that ever change
     )
@@ -88,6 +89,7 @@ MONTEZUMA = Args(
     learning_rate=1e-3,
     normal_coef=0.1,
     replay_balance=0.0,
+    baseline_updates=1_000,
 )
 THESIS = Args(  # appendix E.2; the paper does not give the numbers of updates or the batch size
     preset="thesis",
@@ -247,6 +249,9 @@ class Clusters(VectorEnv):
         return self.frames(), reward, terminated, truncated, info
 
 
+# The other two games borrow the boards, the moves and the reset of Clusters, and have rules of their own.
+
+
 class Spiders(Clusters):
     """Griddly's Spiders. Every third step the spider turns left, turns right or walks on, whatever the avatar does."""
 
@@ -311,8 +316,12 @@ class GridWorld:
 
     def __init__(self, args: Args, rng: np.random.Generator) -> None:
         rules, level, self.entities = GAMES[args.env_id]
-        boards = {"frames": lambda game: game.boards.reshape(-1, *game.shape).copy()}
-        self.game = type("Undrawn", (rules,), boards)(level, self.num_envs, EPISODE_STEPS, args.full_size)
+
+        class Undrawn(rules):  # type: ignore[valid-type, misc]
+            def frames(self) -> np.ndarray:
+                return self.boards.reshape(-1, *self.shape).copy()
+
+        self.game = Undrawn(level, self.num_envs, EPISODE_STEPS, args.full_size)
         self.game.reset()
         self.game.np_random = rng
 
@@ -320,7 +329,10 @@ class GridWorld:
         return self.game.frames()
 
     def draw(self, boards: np.ndarray) -> np.ndarray:
-        return render(boards, self.game.full_size)
+        frames = np.empty((len(boards), *self.game.single_observation_space.shape), np.uint8)
+        for start in range(0, len(boards), 1000):  # all at once would take four times their memory
+            frames[start : start + 1000] = render(boards[start : start + 1000], self.game.full_size)
+        return frames
 
     def save(self) -> Any:
         return self.game.boards.copy(), self.game.steps.copy(), self.game.np_random.bit_generator.state
@@ -412,10 +424,18 @@ class Transitions:
     action: Tensor  # [N]
     next_obs: Tensor  # [N]
     num_actions: int
-    # The rest is for scoring only.
-    outcomes: Tensor  # [N, A] the next_obs of every action, or [N, 0] where they were not tried
-    signs: dict[str, Tensor]  # [N] how each attribute changed
-    entities: list[str]
+    # The rest is for scoring only, and a user's transitions have none of it.
+    entities: list[str] = field(default_factory=list)
+    signs: dict[str, Tensor] = field(default_factory=dict)  # [N] how each attribute changed
+    outcomes: Tensor = torch.empty(0)  # [N, A] the next_obs of every action, in held-out play
+    unseen: Tensor = torch.empty(0)  # [N] whether training never had this frame with this action
+
+    def subset(self, rows: Tensor) -> "Transitions":
+        return Transitions(self.frames, self.obs[rows], self.action[rows], self.next_obs[rows], self.num_actions)
+
+    def situations(self) -> list[tuple[int, int]]:
+        hashes = [hash(frame.tobytes()) for frame in self.frames.cpu().numpy()]
+        return [(hashes[obs], action) for obs, action in zip(self.obs.tolist(), self.action.tolist(), strict=True)]
 
     def __getitem__(self, rows: Tensor) -> Batch:
         obs, next_obs = (self.frames.index_select(0, index[rows]) for index in (self.obs, self.next_obs))
@@ -447,67 +467,76 @@ def play(args: Args, steps: int, held_out: bool) -> Transitions:
                 outcomes.append(world.step(np.full_like(action, other))[0])
                 world.restore(state)
         next_obs, changes = world.step(action)
-        rows.append(np.array([action, *([*map(index, row)] for row in (obs, next_obs, *outcomes))]))
+        indices = [[index(observation) for observation in of_envs] for of_envs in (obs, next_obs, *outcomes)]
+        rows.append(np.vstack([action, indices]))
         signs.append(changes)
     observations = np.frombuffer(kept, np.uint8).reshape(-1, *obs.shape[1:])
     frames = torch.from_numpy(world.draw(observations)).to(device_of(args))
     table = torch.from_numpy(np.concatenate(rows, 1)).to(frames.device)  # [3 + A, N]
     labels = {name: torch.from_numpy(np.concatenate([step[name] for step in signs])) for name in signs[0]}
-    return Transitions(frames, table[1], table[0], table[2], world.num_actions, table[3:].T, labels, world.entities)
+    return Transitions(frames, table[1], table[0], table[2], world.num_actions, world.entities, labels, table[3:].T)
 
 
-MAX_FILE_BYTES, MAX_SIDE, MAX_ACTIONS = 2 * 10**9, 256, 1024
+KEYS = "observations", "actions", "next_observations"
+MAX_FILE_BYTES, MAX_TRANSITIONS, MAX_SIDE, MAX_ACTIONS = 2 * 10**9, 10**6, 256, 1024
 
 
-def load(args: Args, path: str) -> Transitions:
-    """A user's transitions. Arrays of objects are refused: they are pickles, which can run code."""
-    keys = "observations", "actions", "next_observations"
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(entry.file_size for entry in archive.infolist() if entry.filename[:-4] in keys)
-    except zipfile.BadZipFile:
-        raise RunError(f"{path} is not an .npz file; write it with numpy.savez") from None
-    if size > MAX_FILE_BYTES:
-        raise RunError(f"{path} unpacks to {size / 1e9:.1f} GB, over the limit of {MAX_FILE_BYTES / 1e9:g} GB")
-    arrays = []
-    with np.load(path, allow_pickle=False) as file:
-        for key in keys:
-            if key not in file:
-                raise RunError(f"{path} has no '{key}', only {file.files}")
-            try:
-                arrays.append(np.asarray(file[key]))
-            except Exception as error:  # a pickle, or damaged bytes, which can raise almost anything
-                raise RunError(f"'{key}' in {path} cannot be read: {error}") from error
-    obs, action, next_obs = as_frames(keys[0], arrays[0]), arrays[1], as_frames(keys[2], arrays[2])
-    if arrays[2].shape != arrays[0].shape or arrays[2].dtype.kind != arrays[0].dtype.kind:
-        first, second = (f"{array.dtype}{list(array.shape)}" for array in arrays[::2])
-        raise RunError(f"'next_observations' must be like 'observations', {first}, not {second}")
-    if action.shape not in [(len(obs),), (len(obs), 1)]:
-        raise RunError(f"'actions' must have shape [{len(obs)}], not {list(action.shape)}")
-    if action.dtype.kind not in "iu" or not 0 <= action.min() <= action.max() < MAX_ACTIONS:
-        raise RunError(f"'actions' must be integers from 0 to {MAX_ACTIONS - 1}; these are {describe(action)}")
-    if args.preset == "thesis" and obs.shape[1:3] != (FULL_SIZE, FULL_SIZE):
-        raise RunError(f"the thesis's networks need 'observations' of {FULL_SIZE} x {FULL_SIZE}")
-    frames = torch.from_numpy(np.concatenate([obs, next_obs])).to(device_of(args)).expand(-1, -1, -1, 3)
-    now, then = torch.arange(len(frames), device=frames.device).chunk(2)
-    actions = torch.from_numpy(action.astype(int).ravel()).to(frames.device)
-    return Transitions(frames, now, actions, then, int(action.max()) + 1, now.new_empty(len(now), 0), {}, [])
+def read_arrays(path: str) -> list[np.ndarray]:
+    """Arrays of objects are refused: they are pickles, which can run code."""
+    arrays, part = [], path
+    with open(path, "rb") as file:
+        try:
+            archive = zipfile.ZipFile(file)
+            sizes = {entry.filename.removesuffix(".npy"): entry.file_size for entry in archive.infolist()}
+            if missing := [key for key in KEYS if key not in sizes]:
+                raise RunError(f"{path} has no '{missing[0]}', only {list(sizes)}")
+            if (size := sum(sizes[key] for key in KEYS)) > MAX_FILE_BYTES:
+                raise RunError(f"{path} unpacks to {size / 1e9:.1f} GB, over the limit of {MAX_FILE_BYTES / 1e9:g} GB")
+            for key in KEYS:
+                part = f"'{key}' in {path}"
+                arrays.append(np.lib.format.read_array(archive.open(f"{key}.npy"), allow_pickle=False))
+        except RunError:
+            raise
+        except Exception as error:  # damaged bytes can raise almost anything
+            raise RunError(f"{part} is damaged, or not plain arrays from numpy.savez ({error})") from error
+    return arrays
 
 
 def describe(array: np.ndarray) -> str:
-    return str(array.dtype) + (f" from {array.min()} to {array.max()}" if array.dtype.kind in "iuf" else "")
+    span = f" from {array.min()} to {array.max()}" if array.size and array.dtype.kind in "iuf" else ""
+    return f"{array.dtype}{list(array.shape)}{span}"
 
 
-def as_frames(key: str, array: np.ndarray) -> np.ndarray:
-    """Grey or RGB images as bytes [N, H, W, 1 or 3]."""
-    sides_fit = array.ndim > 2 and array.size and max(array.shape[1:3]) <= MAX_SIDE
-    if not sides_fit or array.shape[3:] not in [(), (1,), (3,)]:
-        wanted = f"[N, H, W] or [N, H, W, 1 or 3] with sides from 1 to {MAX_SIDE}"
-        raise RunError(f"'{key}' must have shape {wanted}, not {list(array.shape)}")
-    high = 255 if array.dtype.kind in "iu" else 1
-    if array.dtype.kind not in "iufb" or not 0 <= array.min() <= array.max() <= high:
-        raise RunError(f"'{key}' must be integers from 0 to 255 or floats from 0 to 1; these are {describe(array)}")
-    return (array if high == 255 else np.rint(array * 255)).astype(np.uint8, copy=False).reshape(*array.shape[:3], -1)
+def load(args: Args, path: str) -> Transitions:
+    """A user's transitions. Their values are stretched to fill 0 to 255, so that the threshold suits any range."""
+    obs, action, next_obs = read_arrays(path)
+    if obs.ndim < 3 or obs.shape[3:] not in [(), (1,), (3,)] or not all(0 < n <= MAX_SIDE for n in obs.shape[1:3]):
+        wanted = f"[N, H, W] or [N, H, W, 1 or 3] with sides up to {MAX_SIDE}"
+        raise RunError(f"'observations' must have shape {wanted}, not {list(obs.shape)}")
+    if not 10 <= len(obs) <= MAX_TRANSITIONS:
+        raise RunError(f"'observations' must hold from 10 to {MAX_TRANSITIONS:,} frames, not {len(obs):,}")
+    if next_obs.shape != obs.shape or next_obs.dtype.kind != obs.dtype.kind:
+        raise RunError(f"'next_observations' must be like 'observations', {describe(obs)}, not {describe(next_obs)}")
+    for key, frames in [("observations", obs), ("next_observations", next_obs)]:
+        if frames.dtype.kind not in "iufb" or not np.isfinite([frames.min(), frames.max()]).all():
+            raise RunError(f"'{key}' must be finite numbers, not {describe(frames)}")
+    if action.shape not in [(len(obs),), (len(obs), 1)]:
+        raise RunError(f"'actions' must have shape [{len(obs)}], not {list(action.shape)}")
+    if action.dtype.kind not in "iu" or not 0 <= action.min() < action.max() < MAX_ACTIONS:
+        raise RunError(f"'actions' must be integers from 0 to {MAX_ACTIONS - 1} that vary, not {describe(action)}")
+    if np.array_equal(obs, next_obs):
+        raise RunError("'next_observations' equal 'observations', so there is no effect to explain")
+    if args.preset == "thesis" and obs.shape[1:3] != (FULL_SIZE, FULL_SIZE):
+        raise RunError(f"the thesis's networks need 'observations' of {FULL_SIZE} x {FULL_SIZE}")
+
+    low, high = float(min(obs.min(), next_obs.min())), float(max(obs.max(), next_obs.max()))
+    pixels = np.empty((2 * len(obs), *np.atleast_3d(obs[0]).shape), np.uint8)
+    for i, frame in enumerate(itertools.chain(obs, next_obs)):
+        pixels[i] = np.atleast_3d(np.rint((frame.astype(float) - low) * 255 / (high - low)))
+    indices = torch.arange(len(pixels), device=device_of(args)).chunk(2)
+    actions = torch.from_numpy(action.astype(int).ravel()).to(device_of(args))
+    rgb = torch.from_numpy(pixels).to(device_of(args)).expand(-1, -1, -1, 3)
+    return Transitions(rgb, indices[0], actions, indices[1], int(action.max()) + 1)
 
 
 # ---- Networks ----
@@ -752,9 +781,11 @@ def true_effects(data: Transitions, rows: Tensor) -> tuple[Tensor, Tensor, dict[
     controlled = controlled.permute(0, 3, 1, 2)
     if data.entities:
         return controlled, *entity_masks(batch, data.entities)
-    truth, open_to_action = torch.zeros_like(changed(batch)), controlled.any(1)
-    usual = colours(outcomes.movedim(1, 3)[open_to_action]).mode(1).values  # Atari: each pixel's commonest outcome
-    truth[open_to_action] = colours(batch.next_obs[open_to_action]) != usual
+    # Atari: what differs from the pixel's commonest outcome. A tie goes to no change, and then to the first action.
+    truth, varies = torch.zeros_like(changed(batch)), controlled.any(1)
+    options = colours(outcomes.movedim(1, 3)[varies])  # [pixels, A]
+    votes = 2 * (options[:, None] == options[:, :, None]).sum(2) + (options == colours(batch.obs[varies])[:, None])
+    truth[varies] = colours(batch.next_obs[varies]) != options.gather(1, votes.argmax(1, keepdim=True))[:, 0]
     return controlled, truth, {}
 
 
@@ -814,7 +845,8 @@ def score(cen: CEN, test: Transitions, args: Args, adm: "ADM | None" = None) -> 
         plain = plain_mask(controlled, args)
         scores = {"effect_r2": r2(controlled, exact)}
         scores |= {f"effect_r2/{name}": r2(controlled, exact, pixels) for name, pixels in entities.items()}
-        masks = {"pixel": plain & moved, "plain": plain, "changed": moved}
+        scores["effect_r2/unseen"] = r2(controlled, exact, test.unseen[rows, None, None])
+        masks = {"pixel": plain & moved, "plain": plain, "changed": moved, "exact": plain_mask(exact, args) & moved}
         if adm:
             masks |= {"adm_pixel": (attended := adm.mask(batch)) & moved, "adm_plain": attended}
         for prefix, mask in masks.items():
@@ -826,12 +858,14 @@ def score(cen: CEN, test: Transitions, args: Args, adm: "ADM | None" = None) -> 
 @torch.no_grad()
 def picture(cen: CEN, data: Transitions, args: Args) -> np.ndarray:
     """Six transitions, from the least controlled change to the most, one a row. Grey is no effect."""
-    rows = torch.cat(data.chunks())[:256]
-    sizes = (true_effects(data, rows) if data.outcomes.numel() else cen(data[rows]))[0].abs().sum((1, 2, 3)).sort()
-    rows = sizes.indices[torch.searchsorted(sizes.values, sizes.values[-1] * torch.linspace(0, 1, 6).to(sizes.values))]
+    some = (true_effects(data, rows) if data.outcomes.numel() else cen(data[rows]) for rows in data.chunks()[:4])
+    sizes, order = torch.cat([controlled.abs().sum((1, 2, 3)) for controlled, *_ in some]).sort()
+    rows = order[
+        torch.searchsorted(sizes, sizes[-1] * torch.linspace(0, 1, 6, device=sizes.device)).clamp(max=len(order) - 1)
+    ]
     batch = data[rows]
     controlled, normal = cen(batch)
-    effects = {"true effect": batch.effect, "normal": normal, "controlled": controlled}
+    effects = {"whole change": batch.effect, "normal": normal, "controlled": controlled}
     masks = {"plain mask": plain_mask(controlled, args), "mask": plain_mask(controlled, args) & changed(batch)}
     if data.outcomes.numel():
         effects["exact (Eq. 4)"], masks["ground truth"], _ = true_effects(data, rows)
@@ -975,7 +1009,7 @@ def accuracy(model: nn.Module, test: Transitions) -> float:
 
 
 def compare(cen: CEN, data: Transitions, test: Transitions, args: Args) -> dict[str, float | None]:
-    """Train the baselines on the same batches as CEN, and score everything."""
+    """Train the baselines on the same transitions as CEN, and score everything."""
     adm, inverse = on_device(ADM(data, args), args), on_device(Inverse(data, args), args)
     source, results = batches(data, args), {}
     for name, model in {"adm": adm, "inverse": inverse}.items():
@@ -1018,55 +1052,88 @@ def write_summary(folder: Path, args: Args, start: float, device: str, results: 
     print(f"The results are in {folder}")
 
 
-@torch.no_grad()
-def write_masks(cen: CEN, data: Transitions, args: Args, folder: Path) -> dict[str, float | None]:
-    """For a user's transitions, which have no ground truth: the masks, and how much of each change CEN predicts."""
-    plain, masks, explained = [], [], []
-    for batch in (data[rows] for rows in data.chunks()):
-        controlled, normal = cen(batch)
-        plain.append(plain_mask(controlled, args))
-        masks.append(plain[-1] & changed(batch))
-        explained.append(r2(controlled + normal, batch.effect))
-    arrays: Any = {"masks": torch.cat(masks).cpu().numpy(), "plain_masks": torch.cat(plain).cpu().numpy()}
-    np.savez_compressed(folder / "masks.npz", **arrays)
-    part, whole = torch.stack(explained).sum(0)
-    return {"training_r2": float(part / whole) if whole else None, "masked_share": float(arrays["masks"].mean())}
+def learn(cen: CEN, data: Transitions, args: Args, writer: SummaryWriter, pauses: int) -> Iterator[int]:
+    """Train CEN, and yield the number of updates so far at even pauses. The last is at the end."""
+    ends, losses = {math.ceil(args.updates * (i + 1) / pauses) for i in range(pauses)}, []
+    for update, loss in enumerate(tqdm(fit(cen, batches(data, args), args.updates, args), "CEN", args.updates), 1):
+        losses.append(loss)
+        if update in ends:
+            if not (mean_loss := torch.stack(losses).mean()).isfinite():
+                raise RunError("the loss turned NaN or infinite; try a lower --learning-rate")
+            writer.add_scalar("losses/loss", mean_loss, update)
+            losses.clear()
+            yield update
 
 
-def train(args: Args) -> Path:
+def keep(cen: CEN, data: Transitions, args: Args, writer: SummaryWriter, update: int) -> None:
+    """Save the weights, and a picture of what they make of the data."""
+    folder, image = Path(writer.log_dir), picture(cen, data, args)
+    torch.save({name: tensor.cpu() for name, tensor in cen.state_dict().items()}, folder / "saving.tmp")
+    os.replace(folder / "saving.tmp", folder / "cen.pt")
+    imageio.imwrite(folder / "effects.png", image)
+    writer.add_image("effects", image, update, dataformats="HWC")
+
+
+def study_world(args: Args, writer: SummaryWriter) -> dict[str, Any]:
+    """The paper's experiment."""
+    data, test = play(args, args.total_timesteps, held_out=False), play(args, args.test_timesteps, held_out=True)
+    seen = set(data.situations())
+    test.unseen = torch.tensor([situation not in seen for situation in test.situations()], device=device_of(args))
+    cen = on_device(CEN(data, args), args)
+    for update in learn(cen, data, args, writer, pauses=5):
+        keep(cen, test, args, writer, update)
+        for tag, value in (results := score(cen, test, args)).items():
+            if value is not None:
+                writer.add_scalar(tag, value, update)
+    if args.probes:
+        results = compare(cen, data, test, args)
+    return results | {"unseen_share": float(test.unseen.float().mean())}
+
+
+def study_file(data: Transitions, args: Args, writer: SummaryWriter) -> dict[str, Any]:
+    """Masks for a user's transitions, by the weights that did best on a held-out tenth of them.
+
+    Trained for longer on frames that never repeat, the normal branch would learn by heart which action came with
+    each frame, and leave nothing for the controlled one. Ctrl-C ends training early and still writes the masks.
+    """
+    rows = torch.randperm(len(data.obs), device=data.obs.device)
+    test, training = map(data.subset, rows.tensor_split([min(len(rows) // 10, 1000)]))
+    cen, best_loss, best_update = on_device(CEN(data, args), args), math.inf, 0
+    try:
+        for update in learn(cen, training, args, writer, pauses=50):
+            with torch.no_grad():
+                loss = float(torch.cat([cen.loss(test[rows]) for rows in test.chunks()]).mean())
+            writer.add_scalar("losses/held_out_loss", loss, update)
+            if loss < best_loss:
+                keep(cen, test, args, writer, update)
+                best_loss, best_update = loss, update
+    except KeyboardInterrupt:
+        if not best_update:
+            raise
+    cen.eval().requires_grad_(False).load_state_dict(torch.load(Path(writer.log_dir, "cen.pt")))
+    plain, masks = np.empty((2, len(data.obs), *data.frames.shape[1:3]), bool)
+    for rows in data.chunks():
+        mask, where = plain_mask(cen(data[rows])[0], args), rows.cpu().numpy()
+        plain[where], masks[where] = mask.cpu(), (mask & changed(data[rows])).cpu()
+    np.savez_compressed(Path(writer.log_dir, "masks.npz"), masks=masks, plain_masks=plain)
+    part, whole = torch.stack([r2(torch.add(*cen(test[rows])), test[rows].effect) for rows in test.chunks()]).sum(0)
+    results = {"held_out_r2": float(part / whole) if whole else None, "masked_share": float(masks.mean())}
+    return results | {"best_update": best_update}
+
+
+def train(args: Args) -> None:
     start = time.perf_counter()
     torch.manual_seed(args.seed)
     torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
     torch.empty(30 << 20, dtype=torch.uint8)  # once glibc has freed a block this big, it reuses smaller ones' pages
     own = load(args, args.data) if args.data else None
     folder = new_run_folder(replace(args, env_id=Path(args.data).stem) if args.data else args)  # type: ignore[arg-type]
-    data = own or play(args, args.total_timesteps, held_out=False)
-    test = own or play(args, args.test_timesteps, held_out=True)
-    cen = on_device(CEN(data, args), args)
     with SummaryWriter(str(folder)) as writer:
-        updates, losses = fit(cen, batches(data, args), args.updates, args), []
-        for update, loss in enumerate(tqdm(updates, "CEN", args.updates), 1):
-            losses.append(loss)
-            if update * 5 % args.updates < 5:  # five times, and the last at the end
-                if not (mean_loss := torch.stack(losses).mean()).isfinite():
-                    raise RunError("the loss turned NaN or infinite; try a lower --learning-rate")
-                torch.save(cen.state_dict(), folder / "saving.tmp")
-                os.replace(folder / "saving.tmp", folder / "cen.pt")
-                results, image, losses = {} if own else score(cen, test, args), picture(cen, test, args), []
-                imageio.imwrite(folder / "effects.png", image)
-                writer.add_image("effects", image, update, dataformats="HWC")
-                for tag, value in (results | {"losses/loss": mean_loss}).items():
-                    if value is not None:
-                        writer.add_scalar(tag, value, update)
-    if own:
-        results = write_masks(cen, data, args, folder)
-    elif args.probes:
-        results = compare(cen, data, test, args)
+        results = study_file(own, args, writer) if own else study_world(args, writer)
     for name, value in results.items():
         if value is not None and (name.startswith(("effect", "probe")) or "/" not in name):
-            print(f"{name:<40}{value:6.3f}")
+            print(f"{name:<40}{value:8.3f}")
     write_summary(folder, args, start, device_of(args).type, results)
-    return folder
 
 
 def main(argv: list[str] | None = None) -> None:

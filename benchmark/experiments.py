@@ -64,10 +64,10 @@ for prefix, length, seeds, search in [
         EXPERIMENTS.append(Experiment("tuning", name, "clusters", (INVERSE,), seeds, flags))
 
 GRIDS = "spiders", "clusters", "lights"
-LARGE = "--full-size --updates 2500 --test-timesteps 3000 --no-probes"
+LARGE = "--full-size --updates 2000 --test-timesteps 3000 --no-probes"
 EXPERIMENTS += [Experiment("offline", f"offline-{env}", env, (OFFLINE,), THREE) for env in (*GRIDS, "montezuma")]
 EXPERIMENTS += [Experiment("offline", f"offline-{env}-64", env, (OFFLINE,), THREE, LARGE) for env in GRIDS]
-for alpha in (0.01, 0.1, 1, 20):  # Figure 7, in shorter runs
+for alpha in (0.01, 1, 20):  # Figure 7, in shorter runs
     flags = f"--normal-coef {alpha} --total-timesteps 30000 --test-timesteps 2000 --updates 2000 --no-probes"
     EXPERIMENTS.append(Experiment("offline", f"offline-alpha-{alpha}", "montezuma", (OFFLINE,), THREE, flags))
 

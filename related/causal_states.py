@@ -25,6 +25,7 @@ import json
 import math
 import os
 import re
+import signal
 import struct
 import sys
 import tempfile
@@ -71,8 +72,8 @@ class Args:
     predictor_updates: int = 600  # gradient steps on the continuous state
     discretiser_updates: int = 1_500  # gradient steps on the discrete state
     code_size: int = 16  # units of -1, 0 or 1 in a discrete state
-    memory_coef: float = 1.0  # weight of the terms that make it keep more than one step needs; 0 is the paper's loss
-    rounds: int = 10  # times that an agent plays and then learns
+    memory_coef: float = 1.0  # weight of the terms that keep what later steps need; 0 leaves only distillation
+    rounds: int = 10  # times that an agent learns; it plays between them
     round_episodes: int = 50  # episodes that it plays in each
     round_updates: int = 80  # gradient steps, or sweeps of the table, in each
     target_frequency: int = 20  # gradient steps between copies to DQN's target network
@@ -111,11 +112,15 @@ def parse_args(argv: list[str] | None = None) -> Args:
     if not re.fullmatch(r"copy-[24]|grid-[12]|t-maze|ALE/\w+-v5", env_id):
         raise RunError(f"--env-id must be copy-2, copy-4, grid-1, grid-2, t-maze or ALE/GAME-v5, not {env_id!r}")
     args = tyro.cli(Args, args=argv, default=next(DEFAULTS[start] for start in DEFAULTS if env_id.startswith(start)))
-    check_ranges(args, {"memory_limit_gb": 10**6, "batch_size": 1024, "code_size": 64, "history": 128})
+    check_ranges(
+        args, {"memory_limit_gb": 10**6, "memory_coef": 100, "batch_size": 1024, "code_size": 64, "history": 128}
+    )
     if args.emission != "symbol" and not env_id.startswith("copy"):
         raise RunError("--emission is only for copy-2 and copy-4")
     if args.random_episodes < 10:
         raise RunError("--random-episodes must be at least 10, so that one can be held out")
+    if args.control == "drqn" and args.state == Args.state:
+        args.state = "observation"
     if (args.control, args.state) not in agents(args):
         pairs = ", ".join(f"{control} on {state}" for control, state in agents(args))
         raise RunError(f"--control {args.control} cannot use --state {args.state} here; the choices are {pairs}")
@@ -290,8 +295,8 @@ def t_maze_wad() -> bytes:
 class TMaze(Env):
     """First person on ViZDoom. Red light at the start: the left arm pays 1 and the right -1. Green: the reverse.
 
-    The actions are forward and a step to either side. The player cannot look back, and the stem is only
-    2 units wider than the player.
+    The actions are forward and a step to either side. The player cannot look back, or note the colour in where it
+    stands: it cannot step aside in the stem, and on leaving the stem it is put on one spot of the junction.
     """
 
     num_actions, max_games = 3, 1
@@ -323,7 +328,12 @@ class TMaze(Env):
         return self.look()
 
     def step(self, actions: np.ndarray) -> Outcome:
-        self.game.make_action(np.eye(3)[actions[0]], 12)
+        in_stem = self.x < 176
+        self.game.make_action(np.eye(3)[actions[0]] * [1, not in_stem, not in_stem], 12)
+        if in_stem and self.game.get_state().game_variables[0] >= 176:
+            self.game.make_action([1, 0, 0], 36)  # the wall takes all speed away
+            self.game.send_game_command("warp 232 0")
+            self.game.make_action([0, 0, 0], 12)
         obs, over = self.look(), abs(self.y) > 48
         return obs, np.array([over * np.sign(self.y) * (1 - 2 * self.green)]), np.array([over])
 
@@ -484,8 +494,6 @@ class Embedding(nn.Module):
 class Head(nn.Module):
     """From a state and an action, what comes next: [reward, terminated, *observation]."""
 
-    weights: Tensor
-
     def __init__(self, size: int, example: Episode, env: Env) -> None:
         super().__init__()
         self.symbolic, self.num_actions = env.symbolic, env.num_actions
@@ -493,9 +501,7 @@ class Head(nn.Module):
         self.layers[-1].bias.data = outcome(example).mean(0)  # or the first updates would spend every unit on the mean
         # Errors count relative to the variance. Rewards and ends are rare, yet only they show that the key matters.
         variances = outcome(example).var(0, correction=0) + 0.01
-        self.register_buffer(
-            "weights", 1 / F.pad(variances[:2], (0, 1), value=1 if env.symbolic else variances[2:].mean().item())
-        )
+        self.scalar_scale, self.obs_scale = variances[:2], 1 if env.symbolic else variances[2:].mean()
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
         out = self.layers(torch.cat([state, F.one_hot(action, self.num_actions)], 1))
@@ -509,9 +515,8 @@ class Head(nn.Module):
 
     def loss(self, state: Tensor, action: Tensor, target: Tensor) -> Tensor:
         guess = self(state, action)
-        return (
-            torch.cat([(guess[:, :2] - target[:, :2]).square().mean(0), self.error(guess, target)[None]]) @ self.weights
-        )
+        reward_and_end = (guess[:, :2] - target[:, :2]).square().mean(0) / self.scalar_scale
+        return reward_and_end.sum() + self.error(guess, target) / self.obs_scale
 
 
 def outcome(after: Episode) -> Tensor:
@@ -560,12 +565,12 @@ class Discretiser(nn.Module):
         return soft.round() + (soft - soft.detach())  # rounded, with the gradient of `soft`
 
     def loss(self, states: Tensor, action: Tensor, seen: Tensor, teacher: Tensor, progress: float) -> Tensor:
-        """Of steps between states [2, B, WIDTH]. `seen` embeds where they led, and `teacher` is the predictor's guess."""
-        state, (code, next_code) = states[0], self(states, noise=0.2 + 0.4 * progress)
+        """Of steps between states [2, B, WIDTH]. `seen` embeds where they led; `teacher` is the predictor's guess."""
+        state, (code, next_code) = states[0], self(states, noise=0.2 + 0.2 * progress)
         distillation = self.head.loss(code, action, teacher)
         rebuilding = F.mse_loss(self.decoder(code), state) / (state.var(0).mean() + 1e-8)
         unifilarity = F.mse_loss(self.successor(torch.cat([code, seen], 1)), next_code)
-        return distillation + self.memory_coef * (max(0, 1 - 2 * progress) * rebuilding + 0.1 * unifilarity)
+        return distillation + self.memory_coef * (max(0.1, 1 - 2 * progress) * rebuilding + 0.1 * unifilarity)
 
 
 def fit(model: nn.Module, loss: Callable[[float], Tensor], updates: int, args: Args, writer: SummaryWriter) -> None:
@@ -681,14 +686,15 @@ class DQN:
     """Double DQN on whole episodes, so that networks with and without a memory learn in the same way."""
 
     def __init__(self, network: QNetwork, args: Args) -> None:
-        self.policy, self.args, self.updates = network, args, 0
+        self.target = copy.deepcopy(network).requires_grad_(False).to(device_of(args))
+        self.policy, self.args, self.updates = network.to(device_of(args)), args, 0
         self.optimizer = torch.optim.Adam(network.parameters(), betas=(0.9, 0.99), fused=True)
 
     def learn(self, replay: list[Episode]) -> None:
         args = self.args
         for _ in range(args.round_updates):
             if self.updates % args.target_frequency == 0:
-                self.target = copy.deepcopy(self.policy).requires_grad_(False)
+                self.target.load_state_dict(self.policy.state_dict())
             batch = sample(replay, args.batch_size)
             values = self.policy(batch)[0]
             future = self.target(batch)[0].gather(2, values.argmax(2, keepdim=True))[:, :, 0] * ~batch.terminated
@@ -700,7 +706,7 @@ class DQN:
 
 
 class Table:
-    """Q-learning with one value for each state and action, replayed until it has settled."""
+    """Q-learning with one value for each state and action, in sweeps over the whole replay."""
 
     def __init__(self, num_actions: int, args: Args) -> None:
         self.args, self.num_actions = args, num_actions
@@ -742,13 +748,12 @@ class Dijkstra(Table):
 
     def solve(self, states: int, *steps: np.ndarray) -> np.ndarray:
         state, action, reward, next_state, terminated = steps
-        goal, counts = -1, Counter(zip(state, action, np.where(terminated & (reward > 0), -1, next_state), strict=True))
+        goal = -1
+        counts = Counter(zip(state, action, np.where(terminated & (reward > 0), goal, next_state), strict=True))
         successor = {(start, move): end for (start, move, end), _ in reversed(counts.most_common())}
-        graph = nx.DiGraph([(goal, goal), *((end, start) for (start, _), end in successor.items())])  # backwards
-        distance, values = (
-            nx.single_source_dijkstra_path_length(graph, goal),
-            np.full((states, self.num_actions), -np.inf),
-        )
+        backwards = nx.DiGraph([(goal, goal), *((end, start) for (start, _), end in successor.items())])
+        distance = nx.single_source_dijkstra_path_length(backwards, goal)
+        values = np.full((states, self.num_actions), -np.inf)
         for pair, end in successor.items():
             values[pair] = -distance.get(end, states)
         return values
@@ -773,7 +778,7 @@ def train_agent(see: Policy, random_play: list[Episode], env: Env, args: Args, w
     else:
         history = args.history if args.state == "history" else 1
         network = QNetwork(replay[0].obs.shape[1:], env.num_actions, history, args.control == "drqn")
-        learner = DQN(network.to(device_of(args)), args)
+        learner = DQN(network, args)
     learner.learn(replay)
     for turn in tqdm(range(1, args.rounds), name, leave=False):
         episodes = list(play(env, policy, max(0.05, 1 - 2 * turn / args.rounds), args.round_episodes, args))
@@ -821,9 +826,10 @@ def train(env: Env, args: Args) -> None:
     folder = new_run_folder(args)
     torch.manual_seed(args.seed)
     torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
-    episodes = list(tqdm(play(env, None, 1, args.random_episodes, args), "playing", args.random_episodes, leave=False))
-    held_out, episodes = episodes[: len(episodes) // 10], episodes[len(episodes) // 10 :]
-    chosen = dict.fromkeys([(args.control, args.state), *agents(args) * args.baselines])
+    count = args.random_episodes - args.random_episodes // 10
+    episodes = list(tqdm(play(env, None, 1, count, args), "playing", count, leave=False))
+    held_out = list(play(env, None, 1, args.random_episodes - count, args, test=True))
+    chosen = dict.fromkeys([(args.control, args.state)] + (agents(args) if args.baselines else []))
 
     def discrete(rows: Episode, memory: Memory) -> tuple[Tensor, Memory]:
         state, memory = predictor(rows, memory)
@@ -847,6 +853,7 @@ def train(env: Env, args: Args) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a scheduler's stop closes Doom too
     try:
         args = parse_args(argv)
         with contextlib.closing(make_env(args)) as env:

@@ -52,7 +52,7 @@ class Args:
     cuda: bool = True  # use the GPU if there is one
     exp_name: str = Path(__file__).stem  # part of the run folder's default name
     run_dir: str | None = None  # a new or empty folder for the run, instead of one under runs/
-    memory_limit_gb: float = 16.0  # refuse settings whose episodes would need more
+    memory_limit_gb: float = 12.0  # refuse settings whose episodes would need more
 
     episodes: int = 30  # of training in each environment; the single environment gets as many as the others together
     test_episodes: int = 10  # in each environment, to score on
@@ -79,7 +79,7 @@ PENDULUM = {
     "sac": Args(updates=6_000, learning_rate=2e-3, irm_coef=0.01),
 }
 PIXELS = Args(episodes=50, max_episode_steps=1_000, updates=100_000, batch_size=128, width=128, latent_size=50)
-CONTROL = {  # the sizes of the authors' code, which need a GPU
+CONTROL = {  # near the sizes of the authors' code; they need a GPU
     "model": replace(PIXELS, view="background"),
     "imitation": replace(
         PIXELS, view="camera", episodes=200, max_episode_steps=250, action_repeat=4, latent_size=200, convolutions=6
@@ -99,6 +99,10 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args = tyro.cli(Args, args=argv, default=defaults)
     sizes = dict.fromkeys(["batch_size", "width", "latent_size"], 4096) | {"convolutions": 6}
     check_ranges(args, sizes | dict.fromkeys(["memory_limit_gb", "reward_coef", "confusion_coef", "irm_coef"], 10**6))
+    if args.latent_size < 3:
+        raise RunError("--latent-size must be at least 3: layer normalisation leaves nothing of fewer units")
+    if args.task == "sac" and args.updates < args.episodes:
+        raise RunError("--updates must be at least --episodes, as SAC learns after each episode")
     if args.view == "camera" and args.env_id == "pendulum":
         raise RunError("--view camera needs an --env-id of DeepMind Control")
     return args
@@ -134,6 +138,9 @@ class Pendulum:
     def __init__(self, seed: int) -> None:
         self.game = gym.make("Pendulum-v1").unwrapped
         self.game.reset(seed=seed)
+
+    def close(self) -> None:
+        self.game.close()
 
     def reset(self) -> np.ndarray:
         self.state = self.game.reset()[0] / [1, 1, 8]  # cos and sin of the angle from upright, and angular speed
@@ -177,6 +184,9 @@ class Control:
         self.game = suite.load(*task, {"random": seed, "time_limit": math.inf}, {"flat_observation": True})
         self.num_actions = self.game.action_spec().shape[0]
 
+    def close(self) -> None:
+        self.game.physics.free()
+
     def reset(self) -> np.ndarray:
         return self.game.reset().observation["observations"]
 
@@ -186,12 +196,15 @@ class Control:
 
     def image(self, camera: Any) -> np.ndarray:
         """84 x 84 from the first camera, turned to a quaternion if one is given."""
-        if camera:
-            self.game.physics.model.cam_quat[0] = camera / np.linalg.norm(camera)
+        if camera:  # it tracks the body, and so takes its direction from this matrix
+            optional("mujoco", "dm-control").mju_quat2Mat(
+                self.game.physics.model.cam_mat0[0], camera / np.linalg.norm(camera)
+            )
             self.game.physics.forward()
         return self.game.physics.render(84, 84, camera_id=0)
 
 
+GREYS = 160, 80, 240
 CAMERAS = [(0.557, 0.557, 0.1, 0), (0.557, 0.557, 0, 0.1), (0.707, 0.707, 0, 0)]
 
 
@@ -199,12 +212,12 @@ class Env:
     """The physics as environment `index` shows it. The last index is held out from training.
 
     spurious: the state with noise on its last coordinate, a clean copy of that times index + 1, and the index.
-    background: the last three images, with a random grey for all that is blue. camera: those from its own angle.
+    background: the last three images, with its own grey for all that is blue. camera: those from its own angle.
     """
 
     def __init__(self, index: int, args: Args) -> None:
         self.index, self.args, self.rng = index, args, np.random.default_rng([args.seed, index])
-        self.grey, seed = self.rng.integers(256), int(self.rng.integers(2**31))
+        seed = int(self.rng.integers(2**31))
         self.world = Pendulum(seed) if args.env_id == "pendulum" else Control(args, seed)
         self.images: list[np.ndarray] = []
 
@@ -215,7 +228,9 @@ class Env:
             return np.array([*rest, noisy, (self.index + 1) * last, self.index], np.float32)
         image = self.world.image(CAMERAS[self.index] if self.args.view == "camera" else None)
         if self.args.view == "background":
-            image = np.where(image[:, :, 2:] > image[:, :, :2].max(2, keepdims=True), self.grey, image).astype(np.uint8)
+            image = np.where(image[:, :, 2:] > image[:, :, :2].max(2, keepdims=True), GREYS[self.index], image).astype(
+                np.uint8
+            )
         self.images = [*(self.images or [image] * 3)[1:], image]
         return np.concatenate(self.images, 2).transpose(2, 0, 1)
 
@@ -234,7 +249,7 @@ def make_envs(args: Args) -> tuple[list[Env], Env]:
     *envs, held_out = (Env(index, args) for index in range(4 if args.view == "spurious" else 3))
     if args.method == "single":  # copies of the first, so that it sees as much data as the other methods
         for env in envs:
-            env.index, env.grey = 0, envs[0].grey
+            env.index = 0
     return envs, held_out
 
 
@@ -267,8 +282,6 @@ class Replay:
     def __init__(self, envs: list[Env], episodes: int, args: Args) -> None:
         self.envs, self.args, self.count = envs, args, 0
         obs, size = envs[0].reset(), (len(envs), episodes, args.max_episode_steps + 1)
-        if (needed := math.prod(size) * (obs.nbytes + 200) / 1e9) > args.memory_limit_gb:
-            raise RunError(f"these sizes need about {needed:,.1f} GB, over --memory-limit-gb {args.memory_limit_gb:g}")
         self.obs, self.reward = np.zeros(size + obs.shape, obs.dtype), np.zeros(size, np.float32)
         self.action, self.state = (np.zeros((*size, n)) for n in (envs[0].world.num_actions, len(envs[0].state)))
 
@@ -336,6 +349,10 @@ def make_decoder(inputs: int, shape: tuple[int, ...], args: Args) -> Net:
     return Net(*to_map, *(layer for conv in convs for layer in (nn.ReLU(), conv)))
 
 
+def each_env(nets: nn.ModuleList, *inputs: Tensor) -> Tensor:
+    return torch.stack([net(*rows) for net, *rows in zip(nets, *inputs, strict=True)])
+
+
 def frozen(module: nn.Module, *inputs: Tensor) -> Tensor:
     """Its output, with gradients that reach the inputs but not its weights."""
     return torch.func.functional_call(module, {name: p.detach() for name, p in module.named_parameters()}, inputs)
@@ -367,21 +384,23 @@ class Model(nn.Module):
 
     def loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
         predicted = [self.dynamics(s, batch.action)]
-        loss = task_error(predicted[0], next_s.detach(), self.args)
+        loss = task_error(predicted[0], next_s, self.args)
         loss += self.args.reward_coef * task_error(self.reward(s, batch.action)[..., 0], batch.reward, self.args)
         if self.own_encoders:
-            pairs = torch.stack([batch.obs, batch.next_obs], 1)  # [E, 2, B, ...]
-            rest, next_rest = torch.stack([net(x) for net, x in zip(self.own_encoders, pairs, strict=True)], 1)
-            predicted.append(torch.stack([net(rest[e], batch.action[e]) for e, net in enumerate(self.own_dynamics)]))
-            loss += F.mse_loss(predicted[1], next_rest.detach()) + self.adversarial_loss(s)
+            rest = each_env(self.own_encoders, batch.obs)
+            with torch.no_grad():
+                next_rest = each_env(self.own_encoders, batch.next_obs)
+            predicted.append(each_env(self.own_dynamics, rest, batch.action))
+            loss += F.mse_loss(predicted[1], next_rest) + self.adversarial_loss(s)
         return loss + F.mse_loss(self.decoder(*predicted), batch.next_obs)
 
     def adversarial_loss(self, s: Tensor) -> Tensor:
         """The classifier learns which env s came from, while s learns to leave it unsure."""
-        right = self.classifier(s.detach()).log_softmax(2).diagonal(dim1=0, dim2=2)  # of env e on row e
+        envs = torch.arange(len(s), device=s.device).repeat_interleave(s.shape[1])
+        classifier_loss = F.cross_entropy(self.classifier(s.detach()).flatten(0, 1), envs)
         log_probs = frozen(self.classifier, s).log_softmax(2)
         entropy = -(log_probs.exp() * log_probs).sum(2).mean()
-        return -right.mean() - self.args.confusion_coef * entropy
+        return classifier_loss - self.args.confusion_coef * entropy
 
 
 class Agent(nn.Module):
@@ -395,11 +414,16 @@ class Agent(nn.Module):
         self.model = Model(shape, self.num_actions, len(data.envs), args) if with_model else None
 
     def loss(self, batch: Batch) -> Tensor:
-        s, next_s = self.encoder(batch.obs), torch.no_grad()(self.encoder)(batch.next_obs)
+        s = self.encoder(batch.obs)
+        with torch.no_grad():
+            next_s = self.encoder(batch.next_obs)
         return self.task_loss(s, next_s, batch) + (self.model.loss(s, next_s, batch) if self.model else 0)
 
     def task_loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
         return s.new_zeros([])
+
+    def after_update(self) -> None:
+        pass
 
     def act(self, s: Tensor) -> Tensor:
         raise NotImplementedError
@@ -442,23 +466,25 @@ class SAC(Agent):
     def act(self, s: Tensor) -> Tensor:
         return self.draw(s)[0] if self.training else self.actor(s).chunk(2, -1)[0].tanh()
 
+    def after_update(self) -> None:
+        latest = [*self.encoder.parameters(), *self.critics.parameters()]
+        for target, weight in zip(self.targets.parameters(), latest, strict=True):
+            target.lerp_(weight.detach(), self.args.tau)
+
     def task_loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
-        temperature = self.log_temperature.exp().detach()
+        temperature, target_entropy = self.log_temperature.exp().detach(), -self.num_actions
         with torch.no_grad():
-            latest = [*self.encoder.parameters(), *self.critics.parameters()]
-            for target, weight in zip(self.targets.parameters(), latest, strict=True):
-                target.lerp_(weight, self.args.tau)
-            (action, log_density), (encoder, *critics) = self.draw(next_s), self.targets
-            slow_s = encoder(batch.next_obs)
-            future = torch.minimum(*(critic(slow_s, action) for critic in critics)) - temperature * log_density
+            action, log_density = self.draw(next_s)
+            slow_encoder, *slow_critics = self.targets
+            slow_s = slow_encoder(batch.next_obs)
+            future = torch.minimum(*(critic(slow_s, action) for critic in slow_critics)) - temperature * log_density
             returns = batch.reward[..., None] + self.args.gamma * future
-        critic_loss = torch.add(*(task_error(critic(s, batch.action), returns, self.args) for critic in self.critics))
+        first, second = (task_error(critic(s, batch.action), returns, self.args) for critic in self.critics)
         action, log_density = self.draw(s.detach())
         value = torch.minimum(*(frozen(critic, s.detach(), action) for critic in self.critics))
-        temperature_loss = self.log_temperature * (
-            self.num_actions - log_density.detach().mean()
-        )  # entropy to -actions
-        return critic_loss + (temperature * log_density - value).mean() + temperature_loss
+        actor_loss = (temperature * log_density - value).mean()
+        temperature_loss = self.log_temperature * (-log_density.detach().mean() - target_entropy)
+        return first + second + actor_loss + temperature_loss
 
 
 def learn(data: Replay, args: Args, writer: SummaryWriter, tag: str) -> Agent:
@@ -472,6 +498,7 @@ def learn(data: Replay, args: Args, writer: SummaryWriter, tag: str) -> Agent:
         optimizer.zero_grad()
         (loss := agent.loss(data.sample(args.batch_size))).backward()
         optimizer.step()
+        agent.after_update()
         if update % 50 == 0 or update == args.updates - 1:
             if not loss.isfinite():
                 raise RunError("the loss turned NaN or infinite; try a lower --learning-rate")
@@ -518,7 +545,7 @@ def score(agent: Agent, data: Replay, test: Replay, teacher: Policy | None, args
     probe = torch.linalg.lstsq(F.pad(known_s, (0, 1), value=1), known_state, driver="gelsd").solution.to(s)
     return {
         "latent_error": float(error),  # a constant encoder would score 0 on this, but not on the next three
-        "relative_error": float(error / next_s.var(0).mean().clamp(min=1e-12)),
+        "relative_error": float(error / next_s.unflatten(0, (len(test.envs), -1)).var(1).mean().clamp(min=1e-12)),
         "reward_error": float(F.mse_loss(agent.model.reward(s, action)[:, 0], reward)),
         "probe_error": float(F.mse_loss(F.pad(s, (0, 1), value=1) @ probe, state) / known_state.var(0).mean()),
     }
@@ -549,8 +576,14 @@ def write_summary(folder: Path, args: Args, start: float, device: str, results: 
     print(f"The results are in {folder}")
 
 
-def train(args: Args) -> None:
-    start, (envs, held_out) = time.perf_counter(), make_envs(args)
+def check_memory(env: Env, episodes: int, args: Args) -> None:
+    if (needed := episodes * args.max_episode_steps * (env.reset().nbytes + 200) / 1e9) > args.memory_limit_gb:
+        raise RunError(f"these sizes need about {needed:,.1f} GB, over --memory-limit-gb {args.memory_limit_gb:g}")
+
+
+def train(envs: list[Env], held_out: Env, args: Args) -> None:
+    start = time.perf_counter()
+    check_memory(envs[0], len(envs) * args.episodes + 2 * (len(envs) + 1) * args.test_episodes, args)
     torch.manual_seed(args.seed)
     torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
     data, room = Replay(envs, args.episodes, args), 2 * args.test_episodes
@@ -562,7 +595,7 @@ def train(args: Args) -> None:
             for _ in tqdm(range(args.episodes), "playing", leave=False):
                 data.play(teacher)
         agent = learn(data, args, writer, args.task)
-    torch.save(agent.state_dict(), folder / "agent.pt")
+    torch.save({name: tensor.cpu() for name, tensor in agent.state_dict().items()}, folder / "agent.pt")
     results: dict[str, float] = {}
     for split, test in tests.items():
         scores = score(agent, data, test, teacher, args)
@@ -573,7 +606,13 @@ def train(args: Args) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     try:
-        train(parse_args(argv))
+        args = parse_args(argv)
+        envs, held_out = make_envs(args)
+        try:
+            train(envs, held_out, args)
+        finally:
+            for env in [*envs, held_out]:
+                env.world.close()
     except (RunError, OSError) as error:
         sys.exit("error: " + " ".join(str(error).split()))
     except KeyboardInterrupt:

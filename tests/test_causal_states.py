@@ -115,18 +115,17 @@ def test_every_agent_runs(flags, agents, device, tmp_path, monkeypatch):
 @needs("vizdoom")
 def test_the_t_maze_shows_its_cue_only_at_the_start():
     env, _ = set_up("--env-id t-maze")
-    frames, rewards = {}, {}
-    for side in [1, 2] * 6:
-        seen = [env.reset(1, False)]
-        for action in [0] * 6 + [side] * 6:
-            obs, reward, terminated = env.step(np.array([action]))
-            seen.append(obs)
-            if terminated[0]:
-                break
-        frames[env.green, side], rewards[env.green, side] = np.concatenate(seen), reward[0]
+    starts, junctions, rewards, rng = set(), set(), set(), np.random.default_rng(0)
+    for side in [1, 2] * 8:
+        starts.add((obs := env.reset(1, False)).tobytes())
+        while env.x < 176:  # whatever the player does in the stem, it must leave no trace
+            obs = env.step(rng.integers(3, size=1))[0]
+        junctions.add((obs.tobytes(), env.x, env.y))
+        outcomes = (env.step(np.array([side])) for _ in range(6))
+        rewards.add((side, env.green, next(reward[0] for _, reward, terminated in outcomes if terminated[0])))
     env.close()
-    assert rewards == {(0, 1): 1, (0, 2): -1, (1, 1): -1, (1, 2): 1}
-    assert (frames[0, 1][0] != frames[1, 1][0]).any() and np.array_equal(frames[0, 1][4:], frames[1, 1][4:])
+    assert rewards == {(1, 0, 1), (2, 0, -1), (1, 1, -1), (2, 1, 1)}
+    assert len(starts) == 2 and len(junctions) == 1
 
 
 def test_half_of_ataris_frames_are_blank():

@@ -150,6 +150,15 @@ def test_deepmind_control_runs(task, env_id, tmp_path):
     assert json.loads((tmp_path / "summary.json").read_text())["final_return"] >= 0
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("dm_control"), reason="dm-control is an optional extra")
+@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="MuJoCo needs OSMesa to draw here")
+def test_the_three_cameras_see_one_pose_differently():
+    code = "import misa; world = misa.Control(misa.Args(env_id='cheetah-run', view='camera'), 0); world.reset()\n"
+    code += "print(len({world.image(camera).tobytes() for camera in misa.CAMERAS * 2})); world.close()"
+    environment = os.environ | {"MUJOCO_GL": "osmesa", "PYTHONPATH": os.path.dirname(misa.__file__)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "3\n"
+
+
 @pytest.mark.parametrize(
     "flags, message",
     [

@@ -109,17 +109,23 @@ def test_trying_other_actions_leaves_the_game_alone(env_id):
         near = torch.nn.functional.max_pool2d((batch.obs == 255).all(3).float(), 5, 1, 2) > 0
         assert (offline.changed(batch) & ~near).any() and not exact.abs().sum(1)[~near].any()
     if env_id == "montezuma":
-        others = offline.colours(test.frames[test.outcomes])
-        assert torch.equal(truth, offline.colours(test.frames[test.next_obs]) != others.mode(1).values)
+        before, after, others = (offline.colours(test.frames[i]) for i in (test.obs, test.next_obs, test.outcomes))
+        varies = (others != after[:, None]).any(1)
+        assert not truth[~varies].any()
+        for row, y, x in varies.nonzero().tolist():
+            options = others[row, :, y, x].tolist()
+            usual = max(options, key=lambda colour: (options.count(colour), colour == before[row, y, x]))
+            assert truth[row, y, x] == (after[row, y, x] != usual)
 
 
 def test_scores_of_an_oracle_and_of_nothing():
     args = Args(env_id="spiders")
     test = offline.play(args, 1000, held_out=True)
     exact, truth, _ = offline.true_effects(test, torch.arange(1000))
+    test.unseen = torch.zeros(1000, dtype=torch.bool)
     perfect, half, nothing = (offline.score(lambda _, k=k: [k * exact], test, args) for k in (1, 0.5, 0))
     assert [scores["effect_r2"] for scores in (perfect, half, nothing)] == pytest.approx([1, 0.75, 0])
-    assert perfect["plain_f1"] < 0.6 and perfect["pixel_f1"] > 0.98
+    assert perfect["plain_f1"] < 0.6 and nothing["exact_f1"] == perfect["pixel_f1"] > 0.98
     assert (nothing["pixel_f1"], nothing["pixel_clean/empty"], nothing["pixel_marked/uncontrolled"]) == (0, 1, 0)
     moved = offline.changed(test[torch.arange(1000)])
     precision, recall = (moved & truth).sum() / moved.sum(), (moved & truth).sum() / truth.sum()
@@ -131,7 +137,7 @@ def test_weights_undo_the_balanced_replay():
     data = offline.play(args, 4000, held_out=False)
     batch, weight = next(offline.batches(data, args))
     pushes, true_share = (offline.changed(b).sum((1, 2)).eq(3).float() for b in (batch, data[torch.arange(4000)]))
-    assert pushes.mean() > 4 * true_share.mean()
+    assert true_share.mean() < 0.05 and pushes.mean() == pytest.approx(1 / 6, abs=0.03)  # of six sizes of change
     assert (weight * pushes).mean() == pytest.approx(true_share.mean(), rel=0.15)
 
 
@@ -146,6 +152,7 @@ def test_cen_learns_to_ignore_the_spider_and_sees_no_ground_truth(tmp_path):
     flags = "--env-id spiders --total-timesteps 10000 --test-timesteps 1000 --updates 400 --no-probes"
     summary = run(tmp_path, flags.split())
     assert summary["effect_r2"] > 0.9 and summary["pixel_f1"] > 0.95 > 0.9 > summary["changed_f1"]
+    assert 0 < summary["unseen_share"] < 0.2
     events = EventAccumulator(str(tmp_path)).Reload()
     assert [point.step for point in events.Scalars("pixel_f1")] == [80, 160, 240, 320, 400]
     assert events.Tags()["images"] == ["effects"] and (tmp_path / "effects.png").exists()
@@ -182,48 +189,69 @@ def dots(count=400):
 def test_own_transitions_give_the_right_masks(latent, tmp_path):
     np.savez(path := tmp_path / "my data $HOME.npz", **dots(), notes=np.array([{}]))  # a pickle that is never opened
     flags = ["--data", str(path), "--updates", "200", "--batch-size", "32", "--latent", latent]
-    assert run(tmp_path / "run", flags)["training_r2"] > 0.95
+    assert run(tmp_path / "run", flags)["held_out_r2"] > 0.95
     expected = dots()["next_observations"] != dots()["observations"]
     expected[:, 5, 7] = False
     assert np.array_equal(np.load(tmp_path / "run/masks.npz")["masks"], expected)
+    args = Args(latent=latent)
+    offline.CEN(offline.load(args, path), args).load_state_dict(torch.load(tmp_path / "run/cen.pt"))
+
+
+def test_frames_that_never_repeat_do_not_let_the_normal_branch_learn_the_actions_by_heart(tmp_path):
+    arrays = dots(200)
+    noise = np.random.default_rng(1).integers(256, size=(200, 2, 9))
+    arrays["observations"][:, 3:5] = arrays["next_observations"][:, 3:5] = noise
+    np.savez(tmp_path / "data.npz", **arrays)
+    summary = run(tmp_path / "run", ["--data", str(tmp_path / "data.npz"), "--updates", "800", "--batch-size", "32"])
+    recall = np.load(tmp_path / "run/masks.npz")["masks"][np.arange(200), 1, 1 + 2 * arrays["actions"]].mean()
+    assert recall > 0.95 and summary["best_update"] < 800
 
 
 def test_other_ways_to_save_the_same_transitions(tmp_path):
     def loaded(frames, actions):
-        arrays = {key: (actions if key == "actions" else frames)(array) for key, array in dots(5).items()}
+        arrays = {key: (actions if key == "actions" else frames)(array) for key, array in dots(10).items()}
         np.savez_compressed(tmp_path / "data.npz", **arrays)
-        return offline.load(Args(cuda=False), str(tmp_path / "data.npz"))[torch.arange(5)]
+        return offline.load(Args(cuda=False), str(tmp_path / "data.npz"))[torch.arange(10)]
 
     clean = loaded(np.array, np.array)
-    forms = [lambda x: x / 255, lambda x: x.astype(">i4"), lambda x: np.stack([x] * 3, 3), np.asfortranarray]
+    forms = [
+        lambda x: x / 255,
+        lambda x: x // 5,
+        lambda x: x / 127.5 - 1,
+        lambda x: x.astype(">i4"),
+        lambda x: np.stack([x] * 3, 3),
+        np.asfortranarray,
+    ]
     for frames in forms:
         assert all(map(torch.equal, loaded(frames, lambda a: a[:, None].astype(np.uint8)), clean))
 
 
 def test_large_frames_of_odd_sides_keep_their_shape(tmp_path):
-    frames = np.random.default_rng(0).integers(256, size=(2, 3, 67, 35, 3), dtype=np.uint8)
-    np.savez(tmp_path / "data.npz", observations=frames[0], actions=[0, 1, 2], next_observations=frames[1])
+    frames = np.random.default_rng(0).integers(256, size=(2, 10, 67, 35, 3), dtype=np.uint8)
+    np.savez(tmp_path / "data.npz", observations=frames[0], actions=range(10), next_observations=frames[1])
     run(tmp_path / "run", ["--data", str(tmp_path / "data.npz"), "--updates", "1"])
-    assert np.load(tmp_path / "run/masks.npz")["plain_masks"].shape == (3, 67, 35)
+    assert np.load(tmp_path / "run/masks.npz")["plain_masks"].shape == (10, 67, 35)
 
 
 @pytest.mark.parametrize(
     "key, array, message",
     [
         ("actions", None, "no 'actions', only ['observations', 'next_observations']"),
-        ("actions", np.array([{}] * 5), "'actions' in"),
-        ("actions", np.zeros(5), "'actions' must be integers"),
-        ("actions", -np.ones(5, int), "from -1 to -1"),
-        ("actions", np.zeros(4, int), "shape [5], not [4]"),
-        ("observations", np.zeros((5, 3, 7, 9), np.uint8), "not [5, 3, 7, 9]"),
-        ("observations", np.zeros((0, 7, 9), np.uint8), "'observations' must have shape"),
-        ("observations", np.full((5, 7, 9), np.nan), "float64 from nan"),
-        ("observations", np.full((5, 7, 9), "a"), "<U1"),
-        ("next_observations", np.zeros((5, 7, 8), np.uint8), "must be like 'observations'"),
+        ("actions", np.array([{}] * 10), "'actions' in"),
+        ("actions", np.arange(10.0), "'actions' must be integers"),
+        ("actions", np.arange(10) - 1, "from -1 to 8"),
+        ("actions", np.ones(10, int), "that vary"),
+        ("actions", np.arange(4), "shape [10], not [4]"),
+        ("observations", np.zeros((10, 3, 7, 9), np.uint8), "not [10, 3, 7, 9]"),
+        ("observations", np.zeros((0, 7, 9), np.uint8), "frames, not 0"),
+        ("observations", np.full((10, 7, 9), "a"), "<U1"),
+        ("next_observations", np.full((10, 7, 9), np.nan), "float64[10, 7, 9] from nan"),
+        ("next_observations", np.zeros((10, 7, 8), np.uint8), "must be like 'observations'"),
+        ("next_observations", dots(10)["observations"], "no effect"),
     ],
 )
 def test_bad_transitions_are_named(key, array, message, tmp_path):
-    np.savez(tmp_path / "data.npz", **{k: v for k, v in (dots(5) | {key: array}).items() if v is not None})
+    np.savez(tmp_path / "data.npz", **{k: v for k, v in (dots(10) | {key: array}).items() if v is not None})
     with pytest.raises(SystemExit) as exit:
         run(tmp_path / "run", ["--data", str(tmp_path / "data.npz")])
     assert message in str(exit.value) and not (tmp_path / "run").exists()
@@ -231,12 +259,13 @@ def test_bad_transitions_are_named(key, array, message, tmp_path):
 
 def test_bad_files_are_named(tmp_path, monkeypatch):
     (path := tmp_path / "data.npz").write_text("frames")
-    with pytest.raises(SystemExit, match="not an .npz file"):
+    with pytest.raises(SystemExit, match="is damaged, or not"):
         run(tmp_path / "run", ["--data", str(path)])
     np.lib.format.write_array_header_1_0(header := io.BytesIO(), dict(descr="u1", fortran_order=False, shape=(10**13,)))
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("observations.npy", header.getvalue())
-    with pytest.raises(SystemExit, match="'observations' in .* cannot be read"):
+        for key in offline.KEYS:
+            archive.writestr(f"{key}.npy", header.getvalue())
+    with pytest.raises(SystemExit, match="'observations' in .* is damaged"):
         run(tmp_path / "run", ["--data", str(path)])
     monkeypatch.setattr(offline, "MAX_FILE_BYTES", 10)
     with pytest.raises(SystemExit, match="over the limit"):
