@@ -746,7 +746,7 @@ def batches(data: Transitions, args: Args) -> Iterator[tuple[Batch, Tensor]]:
             yield data[rows], weight[rows]
 
 
-def fit(model: Any, source: Iterator, updates: int, args: Args) -> Iterator[Tensor]:
+def fit(model: Any, source: Iterator, updates: int, args: Args) -> Iterator[float]:
     """Descend on model.loss over (batch, weight) pairs, and yield the loss of each update.
 
     Muon takes equally long steps in all directions of a weight matrix. So the directions that only rare events ask
@@ -768,7 +768,7 @@ def fit(model: Any, source: Iterator, updates: int, args: Args) -> Iterator[Tens
             optimizer.param_groups[0]["lr"] = rate * (1 - args.anneal * update / updates)
             optimizer.step()
         model.eval()
-        yield loss.detach()
+        yield loss.item()  # thousands of tiny tensors would fragment the heap by gigabytes
 
 
 # ---- Scoring the effects and the masks ----
@@ -1005,7 +1005,7 @@ def probe_all(cen: CEN, adm: ADM, inverse: Inverse, data: Transitions, test: Tra
 
 @torch.no_grad()
 def accuracy(model: nn.Module, test: Transitions) -> float:
-    return float(torch.cat([model(test[rows]).argmax(1) == test.action[rows] for rows in test.chunks()]).float().mean())
+    return sum(int((model(test[rows]).argmax(1) == test.action[rows]).sum()) for rows in test.chunks()) / len(test.obs)
 
 
 def compare(cen: CEN, data: Transitions, test: Transitions, args: Args) -> dict[str, float | None]:
@@ -1058,7 +1058,7 @@ def learn(cen: CEN, data: Transitions, args: Args, writer: SummaryWriter, pauses
     for update, loss in enumerate(tqdm(fit(cen, batches(data, args), args.updates, args), "CEN", args.updates), 1):
         losses.append(loss)
         if update in ends:
-            if not (mean_loss := torch.stack(losses).mean()).isfinite():
+            if not math.isfinite(mean_loss := sum(losses) / len(losses)):
                 raise RunError("the loss turned NaN or infinite; try a lower --learning-rate")
             writer.add_scalar("losses/loss", mean_loss, update)
             losses.clear()

@@ -69,7 +69,7 @@ EXPERIMENTS += [Experiment("offline", f"offline-{env}", env, (OFFLINE,), THREE) 
 EXPERIMENTS += [Experiment("offline", f"offline-{env}-64", env, (OFFLINE,), THREE, LARGE) for env in GRIDS]
 for alpha in (0.01, 1, 20):  # Figure 7, in shorter runs
     flags = f"--normal-coef {alpha} --total-timesteps 30000 --test-timesteps 2000 --updates 2000 --no-probes"
-    EXPERIMENTS.append(Experiment("offline", f"offline-alpha-{alpha}", "montezuma", (OFFLINE,), THREE, flags))
+    EXPERIMENTS.append(Experiment("offline", f"offline-alpha-{alpha}", "montezuma", (OFFLINE,), (1, 2), flags))
 
 for env, emission in itertools.product(("copy-2", "copy-4"), ("symbol", "gaussian", "mnist")):
     flags = f"--emission {emission}" + " --baselines" * (emission == "symbol")

@@ -231,3 +231,11 @@ def test_track_offline(tmp_path, monkeypatch):
     assert command(tmp_path, "--track").wait(120) == 0
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"losses/entropy" in log.read_bytes()
+
+
+@pytest.mark.parametrize("env_id", ["doorkey", "doorkey-thesis", "MiniGrid-Empty-5x5-v0", "BabyAI-GoToLocal-v0"])
+def test_minigrid_has_its_own_defaults_below_flags_and_the_thesis_preset(script, env_id):
+    flags = ["--env-id", env_id]
+    assert (script.parse_args(flags).gamma, script.parse_args([]).gamma) == (0.99, 0.9995)
+    assert script.parse_args([*flags, "--gamma", "0.9995"]).gamma == 0.9995
+    assert script.parse_args([*flags, "--preset", "thesis"]).gamma == 0.95
