@@ -7,6 +7,7 @@ SCRIPTS = CEN, INVERSE, PLAIN = "ppo_lstm_ngu_cen", "ppo_lstm_ngu_inverse", "ppo
 OFFLINE, CAUSAL, LINEAR, MISA = "cen_offline", "causal_states", "misa_linear", "misa"
 FIVE, THREE = (1, 2, 3, 4, 5), (1, 2, 3)
 MILLION, SHORT = "--total-timesteps 1000000", "--total-timesteps 300000"
+BEST_AT_1M = "--embedding-learning-rate 3e-4 --bonus-coef 0.01 --lifelong-power 0"  # of SHORT_SEARCH below
 
 
 class Experiment(NamedTuple):
@@ -21,6 +22,7 @@ class Experiment(NamedTuple):
 EXPERIMENTS = [
     Experiment("main", "clusters", "clusters", SCRIPTS, FIVE),
     Experiment("main", "clusters-1M", "clusters", (CEN, INVERSE), FIVE, MILLION),
+    Experiment("main", "clusters-1M-own", "clusters", (INVERSE,), FIVE, f"{MILLION} {BEST_AT_1M}"),
     Experiment("main", "doorkey-300k", "doorkey", (CEN,), FIVE, SHORT),
     Experiment("main", "doorkey-thesis", "doorkey-thesis", SCRIPTS, FIVE, SHORT),
     Experiment("main", "doorkey-varied", "MiniGrid-DoorKey-16x16-v0", (CEN,), THREE, MILLION),
@@ -88,7 +90,7 @@ for task, method in itertools.product(("model", "imitation", "sac"), ("misa", "s
     EXPERIMENTS.append(Experiment("related", f"{task}-{method}", "pendulum", (MISA,), FIVE, flags))
 
 PICTURES = {f"offline-{env}": "effects.png" for env in ("spiders", "montezuma")}  # that the report copies from a run
-PICTURES |= {"copy-2-symbol": "machine.png", "grid-1": "machine.png", "misa-linear-parents": "intervention.png"}
+PICTURES |= {"grid-1": "machine.png", "misa-linear-parents": "intervention.png"}
 
 TINY = "--total-timesteps 256 --num-envs 4 --num-steps 16 --max-episode-steps 10 --update-epochs 1"
 QUICK = {script: TINY + " --embedding-updates 1 --embedding-batch-size 4" * (script != PLAIN) for script in SCRIPTS}

@@ -33,7 +33,10 @@ def read_curves(folder: Path, steps: int) -> pd.DataFrame:
         if tag in TAGS:
             values = pd.Series({point.step: point.value for point in events.Scalars(tag)})
             columns[TAGS[tag]] = values.groupby(-(-values.index * POINTS // steps) * steps // POINTS).mean()
-    return pd.DataFrame(columns, columns=list(TAGS.values()), dtype=float).rename_axis("step").reset_index()
+    spans = pd.Index(np.arange(1, POINTS + 1) * steps // POINTS, name="step")
+    curves = pd.DataFrame(columns, columns=list(TAGS.values()), dtype=float).reindex(spans.unique())
+    # A seed that ends no episode in a span logs nothing. Left out, it would make the others' mean look better.
+    return curves.assign(recent_return=curves.recent_return.ffill()).reset_index()
 
 
 def coverage(visits: np.ndarray) -> dict[str, float]:
@@ -115,7 +118,12 @@ def report_agents(results: pd.DataFrame, curves: pd.DataFrame, tables: Path, fig
             draw_visits(part, figures / "visits.png")
         if not mine.empty:
             # DoorKey's time-outs come all in one rollout, so a mean over rollouts would overrate lone wins.
-            draw_curves(mine, "recent_return" if "doorkey" in name else "return", name, figures / f"{name}.png")
+            draw_curves(
+                mine.fillna({"recent_return": 0}),
+                "recent_return" if "doorkey" in name else "return",
+                name,
+                figures / f"{name}.png",
+            )
         if name == "clusters":
             draw_curves(mine, "accuracy", "Action predicted", figures / "inverse-accuracy.png")
             draw_curves(mine, "cen_loss", "CEN's total loss", figures / "cen-loss.png")

@@ -2,6 +2,7 @@
 # requires-python = ">=3.11,<3.14"
 # dependencies = [
 #   "torch>=2.11", "numpy>=2", "tyro>=1", "tqdm>=4.66", "tensorboard>=2.20", "matplotlib>=3.9", "networkx>=3.3",
+#   "scipy>=1.13",
 # ]
 # ///
 """Causal states: what an agent must remember, learned by predicting, made discrete, and then used for control.
@@ -649,11 +650,11 @@ def draw_machine(codes: Tensor, truth: Tensor, env: Env, path: Path, most: int =
             graph.add_edge(start, end)
     states = truth.cpu().numpy()
     labels = {i: Counter(map(env.name, states[ids == i][:200])).most_common(1)[0][0] for i in shown}
-    figure = Figure((8, 6), layout="constrained")
+    figure = Figure((9, 6), layout="constrained")
     style: Any = dict(
-        node_size=900, node_color="#cfe5f5", font_size=8, edge_color="#777", connectionstyle="arc3,rad=0.1"
+        node_size=600, node_color="#cfe5f5", font_size=8, edge_color="#777", connectionstyle="arc3,rad=0.1"
     )
-    nx.draw(graph, nx.spring_layout(graph, iterations=500, seed=0), figure.add_subplot(), labels=labels, **style)
+    nx.draw(graph, nx.kamada_kawai_layout(graph.to_undirected()), figure.add_subplot(), labels=labels, **style)
     share = sum(shown.values()) / len(ids)
     figure.suptitle(f"{len(shown)} learned states, {share:.0%} of all steps, named for their commonest true state")
     figure.savefig(path, dpi=90)
