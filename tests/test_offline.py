@@ -138,7 +138,7 @@ def test_weights_undo_the_balanced_replay():
     batch, weight = next(offline.batches(data, args))
     pushes, true_share = (offline.changed(b).sum((1, 2)).eq(3).float() for b in (batch, data[torch.arange(4000)]))
     assert true_share.mean() < 0.05 and pushes.mean() == pytest.approx(1 / 6, abs=0.03)  # of six sizes of change
-    assert (weight * pushes).mean() == pytest.approx(true_share.mean(), rel=0.15)
+    assert (weight * pushes).mean().item() == pytest.approx(true_share.mean().item(), rel=0.15)
 
 
 def test_probes_read_what_is_there_and_nothing_else():
