@@ -65,9 +65,7 @@ class Args:
 
     total_timesteps: int = 200_000  # transitions to learn from
     test_timesteps: int = 20_000  # transitions of other episodes, to score on
-    latent: Literal["map", "vector"] = (
-        "map"  # fast preset: convolutions, or dense layers on the pixels that ever change
-    )
+    latent: Literal["map", "vector"] = "map"  # fast preset: convolutions, or dense layers on the changing pixels
     updates: int = 5_000  # gradient steps on CEN
     batch_size: int = 64  # transitions in each of them
     learning_rate: float = 5e-3  # Adam's step size; the fast preset's convolutions use Muon, at 4 times this
@@ -349,12 +347,8 @@ class GridWorld:
         for name in self.entities:
             was, now = (np.isin(boards, ENTITIES[name]) for boards in (before, after))
             gain = now.astype(int) - was
-            turn = (now * after.astype(int) - was * before).sum((1, 2))
-            changes = {
-                "x": (gain * x).sum((1, 2)),
-                "y": (gain * y).sum((1, 2)),
-                "state": (turn + 2) % 4 - 2,
-            }  # it wraps
+            turn = ((now * after.astype(int) - was * before).sum((1, 2)) + 2) % 4 - 2  # down to left is +1, not -3
+            changes = {"x": (gain * x).sum((1, 2)), "y": (gain * y).sum((1, 2)), "state": turn}
             for attribute, change in changes.items():
                 signs[f"{name}/{attribute}"] = np.where(gain.sum((1, 2)) == 0, np.sign(change), UNDEFINED)
         return after, signs
@@ -614,9 +608,8 @@ def map_encoder(frames: Tensor, dilations: tuple[int, ...] = (1, 2)) -> Layers:
     """Frames to maps [B, WIDTH, h, w]. Each dilation lets a cell see that many cells further."""
     patches = Patches(frames)
     blocks = [Residual(nn.Conv2d(WIDTH, WIDTH, 3, padding=step, dilation=step), silu) for step in dilations]
-    return Layers(
-        patches, nn.Conv2d(6 * patches.side**2, WIDTH, 1 if patches.side > 1 else 3, padding="same"), silu, *blocks
-    )
+    stem = nn.Conv2d(6 * patches.side**2, WIDTH, 1 if patches.side > 1 else 3, padding="same")
+    return Layers(patches, stem, silu, *blocks)
 
 
 class Broadcast(nn.Module):
@@ -860,18 +853,16 @@ def picture(cen: CEN, data: Transitions, args: Args) -> np.ndarray:
     """Six transitions, from the least controlled change to the most, one a row. Grey is no effect."""
     some = (true_effects(data, rows) if data.outcomes.numel() else cen(data[rows]) for rows in data.chunks()[:4])
     sizes, order = torch.cat([controlled.abs().sum((1, 2, 3)) for controlled, *_ in some]).sort()
-    rows = order[
-        torch.searchsorted(sizes, sizes[-1] * torch.linspace(0, 1, 6, device=sizes.device)).clamp(max=len(order) - 1)
-    ]
+    wanted = sizes[-1] * torch.linspace(0, 1, 6, device=sizes.device)
+    rows = order[torch.searchsorted(sizes, wanted).clamp(max=len(order) - 1)]
     batch = data[rows]
     controlled, normal = cen(batch)
     effects = {"whole change": batch.effect, "normal": normal, "controlled": controlled}
     masks = {"plain mask": plain_mask(controlled, args), "mask": plain_mask(controlled, args) & changed(batch)}
     if data.outcomes.numel():
         effects["exact (Eq. 4)"], masks["ground truth"], _ = true_effects(data, rows)
-    panels = {"frame": batch.obs} | {
-        name: (128 + 127 * x.clamp(-1, 1)).permute(0, 2, 3, 1) for name, x in effects.items()
-    }
+    panels = {"frame": batch.obs}
+    panels |= {name: (128 + 127 * effect.clamp(-1, 1)).permute(0, 2, 3, 1) for name, effect in effects.items()}
     panels |= {name: 255 * mask[..., None].expand_as(batch.obs) for name, mask in masks.items()}
     columns, zoom = [], math.ceil(128 / max(batch.obs.shape[1:3]))
     for name, images in panels.items():
@@ -916,7 +907,8 @@ class ADM(nn.Module):
     def __init__(self, data: Transitions, args: Args) -> None:
         super().__init__()
         self.ent_coef = args.adm_ent_coef
-        near = (1,) * (Patches(data.frames).side > 1)  # a cell that saw further could tell the action from anywhere
+        # A cell that saw further could tell the action from anywhere, and attention would have nothing to choose.
+        near = (1,) if Patches(data.frames).side > 1 else ()
         self.encoder = published_encoder() if args.preset == "thesis" else map_encoder(data.frames, near)
         _, width, *self.map_shape = self.encoder.to(data.frames.device)(data.frames[:2]).shape
         self.guess = Layers(nn.Conv2d(2 * width, 64, 1), relu, nn.Conv2d(64, data.num_actions, 1), last_gain=0.1)
@@ -929,7 +921,8 @@ class ADM(nn.Module):
         return logits, sparsemax(self.attend(after).float().flatten(2), 2)
 
     def forward(self, batch: Batch) -> Tensor:
-        return torch.mul(*self.cells(batch)).sum(2)
+        logits, attention = self.cells(batch)
+        return (logits * attention).sum(2)
 
     def mask(self, batch: Batch) -> Tensor:
         attention = self.cells(batch)[1].unflatten(2, self.map_shape)

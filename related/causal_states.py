@@ -109,19 +109,19 @@ class RunError(ValueError):
 
 def parse_args(argv: list[str] | None = None) -> Args:
     """Parse twice: once to learn which defaults apply, then over those defaults."""
-    env_id = tyro.cli(Args, args=argv).env_id
+    args = tyro.cli(Args, args=argv)
+    env_id = args.env_id
     if not re.fullmatch(r"copy-[24]|grid-[12]|t-maze|ALE/\w+-v5", env_id):
         raise RunError(f"--env-id must be copy-2, copy-4, grid-1, grid-2, t-maze or ALE/GAME-v5, not {env_id!r}")
-    args = tyro.cli(Args, args=argv, default=next(DEFAULTS[start] for start in DEFAULTS if env_id.startswith(start)))
-    check_ranges(
-        args, {"memory_limit_gb": 10**6, "memory_coef": 100, "batch_size": 1024, "code_size": 64, "history": 128}
-    )
+    defaults = next(DEFAULTS[start] for start in DEFAULTS if env_id.startswith(start))
+    if args.control == "drqn":
+        defaults = replace(defaults, state="observation")
+    args = tyro.cli(Args, args=argv, default=defaults)
+    check_ranges(args, dict(memory_limit_gb=10**6, memory_coef=100, batch_size=1024, code_size=64, history=128))
     if args.emission != "symbol" and not env_id.startswith("copy"):
         raise RunError("--emission is only for copy-2 and copy-4")
     if args.random_episodes < 10:
         raise RunError("--random-episodes must be at least 10, so that one can be held out")
-    if args.control == "drqn" and args.state == Args.state:
-        args.state = "observation"
     if (args.control, args.state) not in agents(args):
         pairs = ", ".join(f"{control} on {state}" for control, state in agents(args))
         raise RunError(f"--control {args.control} cannot use --state {args.state} here; the choices are {pairs}")
@@ -605,9 +605,8 @@ def learn_states(episodes: list[Episode], env: Env, args: Args, writer: SummaryW
 
 
 def in_batches(episodes: list[Episode], args: Args) -> Iterator[Episode]:
-    return (
-        pad(episodes[start : start + 4 * args.batch_size]) for start in range(0, len(episodes), 4 * args.batch_size)
-    )
+    size = 4 * args.batch_size  # without gradients, more fit
+    return (pad(episodes[start : start + size]) for start in range(0, len(episodes), size))
 
 
 # ---- Judging the states ----

@@ -197,14 +197,13 @@ class Control:
     def image(self, camera: Any) -> np.ndarray:
         """84 x 84 from the first camera, turned to a quaternion if one is given."""
         if camera:  # it tracks the body, and so takes its direction from this matrix
-            optional("mujoco", "dm-control").mju_quat2Mat(
-                self.game.physics.model.cam_mat0[0], camera / np.linalg.norm(camera)
-            )
+            matrix = self.game.physics.model.cam_mat0[0]
+            optional("mujoco", "dm-control").mju_quat2Mat(matrix, camera / np.linalg.norm(camera))
             self.game.physics.forward()
         return self.game.physics.render(84, 84, camera_id=0)
 
 
-GREYS = 160, 80, 240
+GREYS = 160, 80, 240  # of each environment; in both lists the last is held out
 CAMERAS = [(0.557, 0.557, 0.1, 0), (0.557, 0.557, 0, 0.1), (0.707, 0.707, 0, 0)]
 
 
@@ -228,9 +227,8 @@ class Env:
             return np.array([*rest, noisy, (self.index + 1) * last, self.index], np.float32)
         image = self.world.image(CAMERAS[self.index] if self.args.view == "camera" else None)
         if self.args.view == "background":
-            image = np.where(image[:, :, 2:] > image[:, :, :2].max(2, keepdims=True), GREYS[self.index], image).astype(
-                np.uint8
-            )
+            is_blue = image[:, :, 2:] > image[:, :, :2].max(2, keepdims=True)
+            image = np.where(is_blue, np.uint8(GREYS[self.index]), image)
         self.images = [*(self.images or [image] * 3)[1:], image]
         return np.concatenate(self.images, 2).transpose(2, 0, 1)
 
@@ -331,7 +329,7 @@ def map_side(shape: tuple[int, ...], args: Args) -> int:
 
 
 def make_encoder(shape: tuple[int, ...], args: Args) -> Net:
-    """The last two layers bound the latent, which its own prediction error would otherwise shrink."""
+    """The last two layers bound the latent. Its own prediction error can still push it towards a constant."""
     bound = nn.LayerNorm(args.latent_size), nn.Tanh()
     if len(shape) == 1:
         return Net(*mlp(shape[0], args.latent_size, args), *bound)

@@ -140,6 +140,7 @@ def test_half_of_ataris_frames_are_blank():
         ("--env-id maze", "must be copy-2"),
         ("--env-id ALE/Pongg-v5", "no such game"),
         ("--control dijkstra", "cannot use"),
+        ("--control drqn --state discrete", "cannot use"),
         ("--env-id grid-1 --emission mnist", "only for copy"),
         ("--random-episodes 100000000", "memory-limit-gb"),
         ("--env-id t-maze", "pip install vizdoom"),
