@@ -204,6 +204,14 @@ def test_muon_moves_the_kernels_and_adam_the_rest_at_falling_rates(anneal, expec
         assert torch.cosine_similarity(step[:, 1:].flatten(), slope.flatten(), 0) > 0.8
 
 
+def test_batch_norm_learns_during_updates_and_rests_at_pauses():
+    model, modes = torch.nn.BatchNorm1d(1).eval(), []
+    model.loss = lambda: (modes.append(model.training) or model.bias.sum(), {})
+    for _ in offline.fit(model, iter([()] * 4), Args(updates=4), pauses=2):
+        modes.append(model.training)
+    assert modes == [True, True, False] * 2
+
+
 def test_cen_learns_to_ignore_the_spider(tmp_path):
     summary = run(tmp_path, "--env-id spiders --total-timesteps 10000 --test-timesteps 1000 --updates 400".split())
     assert summary["effect_r2"] > 0.9 and summary["pixel_f1"] > 0.95 > 0.9 > summary["changed_f1"]

@@ -77,6 +77,14 @@ def test_adm_marks_the_pixels_of_the_cells_that_it_attends_to():
     assert adm.mask(obs, next_obs)[0].nonzero().tolist() == [[y, x] for y in range(8, 12) for x in range(20, 24)]
 
 
+def test_adm_is_paid_for_spreading_its_attention():
+    args = Args(total_timesteps=20, cuda=False)
+    data = offline.play(args, held_out=False)
+    adm = probes.ADM(data, args, ent_coef=0.5)
+    adm.cells = lambda *_: (torch.zeros(20, 5, 4), torch.full((20, 1, 4), 0.25))
+    assert adm.loss(*data[:], 1)[0].item() == pytest.approx(2 * np.log(5) - 0.5 * np.log(4))
+
+
 def test_the_baselines_learn_and_cen_hides_the_spider_from_a_probe(tmp_path):
     flags = "--env-id spiders --total-timesteps 4000 --test-timesteps 400 --updates 150 --batch-size 32"
     results = probed(finished_run(tmp_path, flags), "--baseline-updates 150 --probe-updates 20")
