@@ -1,48 +1,47 @@
 # /// script
 # requires-python = ">=3.11,<3.14"
-# dependencies = [
-#   "torch>=2.11", "numpy>=2", "gymnasium>=1.4,<2", "minigrid>=3.1", "ale-py>=0.12", "opencv-python-headless>=4.10",
-#   "tyro>=1", "tensorboard>=2.20", "tqdm>=4.66", "imageio[ffmpeg]>=2.37",
-#   "griddly==1.6.7; python_version < '3.12' and platform_machine in 'x86_64 AMD64'",
-# ]
+# dependencies = ["torch>=2.11", "numpy>=2", "gymnasium>=1.4,<2", "minigrid>=3.1", "opencv-python-headless>=4.10",
+#   "tyro>=1", "tensorboard>=2.20", "tqdm>=4.66", "imageio[ffmpeg]>=2.37", "filelock>=3.15"]
 # ///
-"""PPO with an LSTM and Never Give Up's bonus, on the embedding of a Controlled Effects Network (CEN).
+"""PPO with an LSTM that explores by seeking out what it can control.
 
     python ppo_lstm_ngu_cen.py --env-id clusters
-    python ppo_lstm_ngu_cen.py --resume runs/NAME
-    python ppo_lstm_ngu_cen.py --evaluate runs/NAME --capture-video
 
-Equation and algorithm numbers are those of the thesis: Mohamed, "Motivating Reinforcement Learning Agents to
-Control their Environment", University of Tartu. PPO is arXiv 1707.06347, Never Give Up (NGU) is arXiv 2002.06038,
-and CEN is arXiv 2106.00266.
+Rewards are rare, so the agent also earns Never Give Up's bonus (NGU, arXiv 2002.06038) for steps that are new in
+this episode. A world that changes by itself would always look new. So a Controlled Effects Network (CEN, arXiv
+2106.00266) learns which changes the agent causes, and the bonus looks only at those.
 
+Read in order: the flags, CEN, the bonus, the agent, PPO (arXiv 1707.06347) and `train`. The appendix after that can
+be skipped: it has layers, the thesis's large networks, environments, saved runs and the command line.
+
+Equations and algorithms are those of the thesis: Mohamed, "Motivating Reinforcement Learning Agents to Control their
+Environment", University of Tartu. "Ours" marks what is not in it; `--preset thesis` turns all of that off.
 Shapes: N envs, T steps of a rollout, B any batch, R kinds of reward. A frame is [H, W, 3] bytes.
 """
 
 import contextlib
 import copy
-import difflib
 import functools
 import importlib.metadata
 import importlib.util
-import io
-import itertools
 import json
 import math
 import os
+import random
 import re
 import shlex
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
+from typing import Annotated, Any, Literal, NamedTuple
 
-import ale_py
 import cv2
+import filelock
 import gymnasium as gym
 import imageio.v2 as imageio
 import numpy as np
@@ -52,20 +51,25 @@ import tyro
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics
+from minigrid.envs.babyai.core.roomgrid_level import RoomGridLevel
 from minigrid.minigrid_env import MiniGridEnv
 from torch import Tensor, nn
 from torch.optim import Adam
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-# ---- Flags ----
+Count, Amount, Fraction = Annotated[int, 1, 10**12], Annotated[float, 0, 10**12], Annotated[float, 0, 1]  # with limits
+Metrics = dict[str, Any]  # TensorBoard tags, each with a number or with pictures [B, 3, H, W]
 
 
-@dataclass
+@dataclass(init=False)
 class Args:
     env_id: str = "clusters"  # clusters, empty, doorkey, doorkey-thesis, a Gymnasium or Griddly id, or a GDY file
     preset: Literal["fast", "thesis"] = "fast"  # thesis: the published set-up; flags that you give win over it
-    seed: int = 1  # seed of the networks, the actions and the environments
+    first_person: bool = False  # see MiniGrid's standard 7 x 7 view, not its whole grid
+    distractor: Literal["none", "disco", "spiders", "tv"] = "none"  # add things that move to a grid world's frames
+    max_episode_steps: Annotated[int | None, 1, 10**12] = None  # cut episodes here; None: Clusters 250, others 10,000
+    seed: Annotated[int, 0, 10**12] = 1  # seed of the networks, the actions and the environments
     cuda: bool = True  # use the GPU if there is one
     exp_name: str = Path(__file__).stem  # part of the run folder's default name
     run_dir: str | None = None  # a new or empty folder for the run, instead of one under runs/
@@ -73,368 +77,490 @@ class Args:
     evaluate: str | None = None  # play one episode per env with the agent saved in this folder
     capture_video: bool = False  # film one episode of the evaluated or newly trained agent
     track: bool = False  # also send the curves to Weights & Biases
-    checkpoint_seconds: float = 30.0  # time between checkpoints
-    memory_limit_gb: float = 8.0  # refuse settings whose buffers would need more
+    wandb_project_name: str = "cen"  # the project there
+    wandb_entity: str | None = None  # the team there
+    checkpoint_seconds: Amount = 30.0  # time between checkpoints
+    memory_limit_gb: Amount = 8.0  # refuse settings whose buffers would need more
+    old_frames: tyro.conf.Suppress[bool] = False  # a run saved in format 1 keeps the frames that it learned from
 
-    total_timesteps: int = 5_000_000  # env steps in all, rounded down to whole rollouts
-    max_episode_steps: int | None = None  # cut episodes here; None is 250 for clusters and empty, else 10,000
-    num_envs: int = 64  # environments played side by side (N)
-    num_steps: int = 32  # steps per env in a rollout (T), and so how far back gradients reach through the LSTM
-    view_radius: int = 4  # cells on each side of the avatar in the policy's close view of a grid
-    learning_rate: float = 2e-3  # Adam's step size for the agent
+    total_timesteps: Count = 1_000_000  # env steps in all, rounded down to whole rollouts
+    num_envs: Count = 64  # environments played side by side (N)
+    num_steps: Count = 32  # steps per env in a rollout (T), and so how far back gradients reach through the LSTM
+    view_radius: Annotated[int, 1, 32] = 3  # cells on each side of the avatar in the policy's close view of a grid
+    learning_rate: Fraction = 2e-3  # Adam's step size for the agent
     anneal: bool = True  # lower the learning rate and the weights of entropy and any bonus linearly to 0 over the run
-    num_minibatches: int = 4  # minibatches per epoch; each holds the whole rollout of some envs
-    update_epochs: int = 2  # passes over each rollout
-    gamma: float = 0.9995  # discount of the environment's reward
-    gae_lambda: float = 0.95  # lambda of generalised advantage estimation
+    num_minibatches: Count = 4  # minibatches per epoch; each holds the whole rollout of some envs
+    update_epochs: Count = 4  # passes over each rollout
+    gamma: Fraction = 0.99  # discount of the environment's reward
+    gae_lambda: Fraction = 0.9  # lambda of generalised advantage estimation
+    norm_reward: bool = True  # scale rewards by the largest return so far, so that their unit does not matter
     norm_adv: bool = False  # standardise advantages; this blows up tiny ones until they drown the entropy term
-    clip_coef: float = 0.2  # how far the probability ratio may move from 1
-    ent_coef: float = 0.01  # weight of the policy's entropy
-    vf_coef: float = 0.5  # weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this
+    clip_coef: Amount = 0.2  # how far the probability ratio may move from 1
+    ent_coef: Amount = 0.01  # weight of the policy's entropy
+    barrier_share: Amount = 0.3  # weight, relative to the entropy's, of a term that keeps every action possible
+    vf_coef: Amount = 0.5  # weight of the value loss
+    max_grad_norm: Amount = 0.5  # longer gradients are scaled down to this
 
-    bonus_gamma: float = 0.95  # discount of the bonus
-    bonus_start: int = 10_000  # env steps without a bonus, while the embedding is still random
-    num_neighbours: int = 10  # nearest memories that the bonus looks at (k)
-    embedding_size: int = 32  # width of the vectors in the episodic memory
-    embedding_updates: int = 8  # gradient steps on the embedding after each rollout
-    embedding_batch_size: int = 32  # transitions in each of those steps
-    embedding_refresh: int = 8  # rollouts between copies of the trained embedding to the one that the bonus reads
-    replay_size: int = 32_768  # latest transitions kept to train the embedding
-    replay_balance: float = 0.8  # 0 replays uniformly; 1 replays every size of change between frames equally often
+    embed: Literal["change", "latent"] = "change"  # what the bonus sees: the change under CEN's mask, or the latent h_c
+    normal_coef: Amount = 0.1  # weight of CEN's normal loss (alpha in Eq. 4.3)
+    bonus_coef: Amount = 0.02  # weight of the bonus (beta in Eq. 4.4)
+    bonus_gamma: Fraction = 0.8  # discount of the bonus
+    bonus_start: Annotated[int, 0, 10**12] = 10_000  # env steps without a bonus, while the embedding is still random
+    num_neighbours: Count = 10  # nearest memories that the bonus looks at (k)
+    memory_size: Count = 256  # latest steps of an episode that the bonus remembers
+    lifelong_power: Fraction = 1.0  # exponent of the lifelong multiplier; 0 leaves the episodic bonus alone
+    lifelong_cap: Amount = 300.0  # the largest multiplier
+    place_share: Fraction = 0.5  # how far the multiplier asks where a change was, and not only what it was
+    embedding_size: Count = 32  # width of the vectors in the episodic memory
+    embedding_learning_rate: Fraction = 5e-3  # Adam's step size for the embedding
+    embedding_updates: Count = 4  # gradient steps on the embedding after each rollout
+    embedding_batch_size: Count = 32  # transitions in each of those steps
+    embedding_refresh: Count = 8  # rollouts between copies of the trained embedding to the one that the bonus reads
+    replay_size: Count = 32_768  # latest transitions kept to train the embedding
+    replay_balance: Fraction = 0.8  # 0 replays uniformly; 1 replays every size of change between frames equally often
 
-    bonus_coef: float = 0.02  # weight of the bonus (beta in Eq. 4.4)
-    lifelong_power: float = 1.0  # exponent of the lifelong multiplier; 0 leaves the episodic bonus alone
-    embedding_learning_rate: float = 5e-3  # Adam's step size for the embedding
-    normal_coef: float = 0.1  # weight of CEN's normal loss (alpha in Eq. 4.3)
-
-
-THESIS = Args(  # the thesis's other values are our defaults too
-    preset="thesis",
-    max_episode_steps=10_000,
-    num_envs=16,
-    num_steps=128,
-    learning_rate=5e-4,
-    anneal=False,
-    update_epochs=10,
-    gamma=0.95,
-    norm_adv=True,
-    bonus_coef=0.001,
-    lifelong_power=0.0,
-    embedding_learning_rate=1e-4,
-    embedding_updates=128,
-    embedding_batch_size=512,
-    embedding_refresh=78,  # 10,000 steps of each env
-    replay_size=100_000,
-    replay_balance=0.0,
-    normal_coef=0.01,
-)
-
-MINIGRID = Args(  # its tasks pay at most 1, so the bonus and the entropy must be weak enough for the agent to hurry
-    max_episode_steps=1_000,
-    num_envs=32,
-    gamma=0.99,
-    ent_coef=0.001,
-    bonus_gamma=0.9,
-    bonus_coef=0.002,
-    embedding_updates=4,
-)
+    def __init__(self, **given: Any) -> None:
+        vars(self).update(with_preset(given))
 
 
-class RunError(ValueError):
-    """A problem that the user can fix. `main` reports it in one line."""
+# ---- The embedding: what did the agent cause? ----
 
 
-def parse_args(argv: list[str] | None = None) -> Args:
-    """Parse twice: once to learn where the defaults come from (a preset or a saved run), then over those defaults."""
-    args = tyro.cli(Args, args=argv)
-    is_minigrid = args.env_id.startswith(("doorkey", "MiniGrid-", "BabyAI-"))
-    defaults = THESIS if args.preset == "thesis" else MINIGRID if is_minigrid else Args()
-    folders = [name for name in ("run_dir", "resume", "evaluate") if getattr(args, name) is not None]
-    if len(folders) > 1 or any(getattr(args, name) == "" for name in folders):
-        raise RunError("give one folder, to only one of --run-dir, --resume and --evaluate")
-    if saved_run := args.resume or args.evaluate:
-        saved = {name: value for name, value in load_checkpoint(saved_run)["args"].items() if hasattr(Args, name)}
-        defaults = replace(Args(**saved), run_dir=saved_run, resume=None)
-    args = tyro.cli(Args, args=argv, default=defaults)
-    if args.env_id.endswith(GDY_SUFFIXES):
-        args.env_id = os.path.abspath(args.env_id)  # so that the run resumes from any folder
+class CEN(nn.Module):
+    """Controlled Effects Network (section 4.1): splits the effect of a step into a normal and a controlled part.
 
-    for name, value in asdict(args).items():
-        flag = "--" + name.replace("_", "-")
-        is_fixed = name == "preset" or (name == "env_id" and not value.endswith(GDY_SUFFIXES))  # a file may move
-        if saved_run and is_fixed and value != getattr(defaults, name):
-            raise RunError(f"{flag} cannot change: the saved run has {getattr(defaults, name)}")
-        if type(value) in (int, float):
-            low = int(type(value) is int and name not in ("seed", "bonus_start"))  # the other integers are sizes
-            high = 1 if name.endswith(("gamma", "lambda", "learning_rate", "power", "balance")) else 10**12
-            if not low <= value <= high:  # NaN fails this too
-                raise RunError(f"{flag} must be from {low} to {high:g}, not {value}")
-    if not args.evaluate and args.num_envs % args.num_minibatches:
-        raise RunError(f"--num-minibatches {args.num_minibatches} must divide --num-envs {args.num_envs}")
-    if not args.evaluate and args.total_timesteps < args.num_envs * args.num_steps:
-        raise RunError(f"--total-timesteps must cover one rollout of {args.num_envs * args.num_steps} steps")
-    if args.track and not args.evaluate and not importlib.util.find_spec("wandb"):
-        raise RunError("--track needs Weights & Biases: pip install wandb")
-    return args
+    The normal branch never sees the action, so the best it can predict is the effect averaged over actions.
+    That leaves the controlled branch the rest, which is the controlled effect of Eq. 3.12.
+    """
 
+    projection: Tensor
 
-# ---- Environments ----
+    def __init__(self, shape: tuple[int, ...], num_actions: int, args: Args) -> None:
+        super().__init__()
+        self.args = args
+        size = args.embedding_size
+        layers = large_cen(num_actions, size) if is_large(shape) else small_cen(num_actions)
+        self.encoder, self.controlled, self.normal, self.decoder, self.action_code = layers
+        # A random projection roughly keeps distances, and makes a latent map as cheap to search as a vector.
+        self.register_buffer("projection", torch.eye(size) if is_large(shape) else torch.randn(math.prod(shape), size))
 
-# A grid world is an array of cell kinds, which `render` turns into frames. The avatar has a kind for each
-# way it can face, and these have the brightest colours. Kinds from OTHER on are for MiniGrid and Griddly.
-FLOOR, WALL, BLUE_BOX, RED_BOX, BLUE_BLOCK, RED_BLOCK, SPIKE, BROKEN_BOX, AVATAR = range(9)
-OTHER = AVATAR + 4
-COLOURS = bytes.fromhex("000000 404040 00ffff ffff00 0000ff ff0000 008000 804000 ffffff 80ffff ff80ff ffff80")
-SPARE_COLOURS = [rgb for rgb in itertools.product(range(0, 256, 51), repeat=3) if min(rgb) < 100 and max(rgb) > 150]
-PALETTE = np.append(list(COLOURS), np.random.RandomState(0).permutation(SPARE_COLOURS)).astype(np.uint8).reshape(-1, 3)
-FULL_SIZE = 84  # the side of the thesis's frames, and of every frame that is not a grid
-GDY_SUFFIXES = (".yaml", ".yml", ".gdy")
-ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # the import registers Atari's ids; this hides its banner
+    def latents(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The controlled latent h_c, which knows the action, and the normal latent h_n, which does not."""
+        features = self.encoder(obs)
+        return self.controlled(self.action_code(features, action)), self.normal(features)
 
-CLUSTERS = """
-wwwwwwwwwwwww
-w...........w
-w..11...2.2.w
-w....1......w
-w...a.....2.w
-w.......h...w
-w....1....b.w
-w......1....w
-w........A..w
-wwwwwwwwwwwww
-"""
-LEVELS = {"clusters": CLUSTERS, "empty": re.sub("[12abh]", ".", CLUSTERS)}
-LEGEND = ".w12abhxA"  # a level's characters, in the order of the kinds
-# DoorKey with one fixed layout, by its seed. The thesis had seed 0 of an older Gym, which is now seed 25,049.
-DOORKEYS = {"doorkey": 0, "doorkey-thesis": 25_049}
+    def effects(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The controlled and the normal effect, each [B, 3, H, W]."""
+        controlled, normal = self.latents(obs, action)
+        return self.decoder(controlled).float(), self.decoder(normal).float()
 
-Step = tuple[np.ndarray, Any, Any, Any, dict[str, Any]]  # obs, reward, terminated, truncated, info
+    def loss(self, obs: Tensor, action: Tensor, next_obs: Tensor, weight: Tensor) -> tuple[Tensor, Metrics]:
+        """`weight` [B] undoes uneven replay, which would make rare events look normal."""
+        effect = pixels(next_obs) - pixels(obs)
+        if self.args.embed == "change":  # ours: predict only whether a pixel changes, which is easy even for noise
+            effect = effect.any(1, keepdim=True).float().expand_as(effect)
+        controlled, normal = self.effects(obs, action)
+        normal_loss = (weight * (normal - effect).square().mean((1, 2, 3))).mean()  # Eq. 4.1
+        total_loss = F.mse_loss(controlled + normal, effect)  # Eq. 4.2
+        return total_loss + self.args.normal_coef * normal_loss, {  # Eq. 4.3
+            "embedding/normal_loss": normal_loss,
+            "embedding/total_loss": total_loss,
+            "pictures/frame": pixels(obs),
+            "pictures/normal_effect": normal.abs(),
+            "pictures/controlled_effect": controlled.abs(),
+            "pictures/mask": self.mask(controlled, normal)[:, None] * effect.abs(),
+        }
+
+    def mask(self, controlled: Tensor, normal: Tensor) -> Tensor:
+        """Where a change would be the agent's doing, [B, H, W]."""
+        caused = controlled.mean(1).abs() > 0.1
+        unexpected = normal.mean(1).abs() < 0.03  # the first door to open must pay before CEN has learned of doors
+        return caused | unexpected
+
+    def forward(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+        """What the bonus sees of each step. The thesis takes h_c, but a prediction is blind to unlearned events."""
+        if self.args.embed == "latent":
+            return self.latents(obs, action)[0].float().flatten(1) @ self.projection
+        mask = self.mask(*self.effects(obs, action))
+        only_controlled = torch.where(mask[..., None], next_obs, obs)  # the next frame, had nothing else moved
+        where, what = fingerprints(obs, only_controlled, self.args.embedding_size)
+        return torch.stack([where, where, what], 1)  # for the episodic memory, and the two halves of the multiplier
 
 
-def render(kinds: np.ndarray, full_size: bool) -> np.ndarray:
-    """Kinds [..., rows, columns] to frames: one pixel per cell, or full-size tiles on which blocks are hollow."""
-    if full_size:
-        y, x = ((np.arange(FULL_SIZE) + 0.5) * cells / FULL_SIZE for cells in kinds.shape[-2:])
-        kinds = kinds.take(y.astype(int), -2).take(x.astype(int), -1)
-        middle = np.outer(abs(y % 1 - 0.5) < 0.25, abs(x % 1 - 0.5) < 0.25)
-        kinds = np.where(middle & ((kinds == BLUE_BLOCK) | (kinds == RED_BLOCK)), FLOOR, kinds)
-    return PALETTE.take(kinds, 0)
+def small_cen(num_actions: int) -> tuple[nn.Module, ...]:
+    """CEN's layers for one pixel per cell. A latent stays a map, and is the effect itself: a vector loses the boxes."""
+    encoder = Layers(Pixels(), nn.Conv2d(3, 16, 3, padding=1), relu, nn.Conv2d(16, 32, 3, padding=1), relu)
+    controlled = Layers(nn.Conv2d(32, 32, 1), relu, nn.Conv2d(32, 3, 1), last_gain=0.1)
+    normal = Layers(nn.Conv2d(32, 32, 1), relu, nn.Conv2d(32, 3, 1), last_gain=0.1)
+    return encoder, controlled, normal, nn.Identity(), ActionCode(num_actions, 32, join=torch.mul)
 
 
-def frame_space(rows: int, columns: int, full_size: bool) -> gym.spaces.Box:
-    return gym.spaces.Box(0, 255, (FULL_SIZE, FULL_SIZE, 3) if full_size else (rows, columns, 3), np.uint8)
+Embedding = CEN  # the bonus takes any module with a `forward` and a `loss` like these
 
 
-class Clusters(VectorEnv):
-    """Griddly's Clusters with the thesis's sparse reward, all envs at once. Actions: stay, left, up, right, down."""
-
-    def __init__(self, level: str, num_envs: int, max_steps: int, full_size: bool) -> None:
-        grid = np.array([[LEGEND.index(cell) for cell in row] for row in level.split()], np.uint8)
-        self.num_envs, self.max_steps, self.full_size, self.shape = num_envs, max_steps, full_size, grid.shape
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self.single_observation_space = frame_space(grid.shape[0], grid.shape[1], full_size)
-        self.single_action_space = gym.spaces.Discrete(5)
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
-        # Boards are flat, so a cell is one index and a move is one offset.
-        self.start = grid.ravel()
-        self.moves = np.array([0, -1, -grid.shape[1], 1, grid.shape[1]])
-        self.ring = np.pad(np.zeros_like(grid[2:-2, 2:-2], bool), 2, constant_values=True).ravel()
-        self.at_start = np.bincount(self.start, minlength=256)  # how many cells of each kind
-
-    def frames(self) -> np.ndarray:
-        return render(self.boards.reshape(-1, *self.shape), self.full_size)
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        self.boards, self.steps = np.tile(self.start, (self.num_envs, 1)), np.zeros(self.num_envs, int)
-        return self.frames(), {}
-
-    def step(self, actions: np.ndarray) -> Step:
-        boards, env, move = self.boards, np.arange(self.num_envs), self.moves[actions]
-        here = (boards == AVATAR).argmax(1)
-        ahead, beyond = here + move, (here + 2 * move) % boards.shape[1]  # it wraps only behind a wall
-        kind, behind = boards[env, ahead], boards[env, beyond]
-        block = kind + (BLUE_BLOCK - BLUE_BOX)  # what a box ahead would become
-
-        pushes = (kind == BLUE_BOX) | (kind == RED_BOX)
-        slides, converts = pushes & (behind == FLOOR), pushes & (behind == block)
-        lost, walks = slides & self.ring[beyond], slides | (kind == FLOOR)
-        dies, breaks = kind == SPIKE, pushes & (behind == SPIKE)
-        boards[env, beyond] = np.where(slides & ~lost, kind, behind)
-        boards[env, ahead] = np.where(walks, AVATAR, np.where(converts, block, np.where(breaks, BROKEN_BOX, kind)))
-        boards[env, here] = np.where(walks | dies, FLOOR, AVATAR)
-
-        reward = 0.0 - (dies | breaks) - 0.01 * lost
-        for i in np.flatnonzero(converts):
-            if kind[i] not in boards[i]:  # the last box of a colour pays for all that were converted
-                reward[i] = np.sum(boards[i] == block[i]) - self.at_start[block[i]]
-        self.steps += 1
-        terminated = dies | breaks | ((converts | lost) & ~((boards == BLUE_BOX) | (boards == RED_BOX)).any(1))
-        truncated = ~terminated & (self.steps >= self.max_steps)
-        done = terminated | truncated
-        info = {"final_obs": self.frames(), "_final_obs": done} if done.any() else {}
-        boards[done], self.steps[done] = self.start, 0
-        return self.frames(), reward, terminated, truncated, info
+# ---- The bonus: is it new? ----
 
 
-class MiniGridFrames(gym.Wrapper):
-    """The whole grid of a MiniGrid or BabyAI env. With a `layout`, every episode starts from that seed."""
+def fingerprints(obs: Tensor, next_obs: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Ours: two vectors [B, size] for each change of frame. One tells what changed and where, the other only what.
 
-    # One kind for each (type, colour, state) of an object.
-    KINDS = dict(zip(itertools.product(range(3, 10), range(6), range(3)), itertools.count(OTHER)))
-
-    def __init__(self, env: gym.Env, full_size: bool, layout: int | None) -> None:
-        super().__init__(env)
-        self.world = cast(Any, env.unwrapped)
-        self.world.gen_obs = dict  # skip its first-person view, which takes most of a step's time
-        self.full_size, self.layout = full_size, layout
-        self.observation_space = frame_space(self.world.height, self.world.width, full_size)
-
-    def frame(self) -> np.ndarray:
-        world = self.world
-        cells = [FLOOR if c is None else WALL if c.type == "wall" else self.KINDS[c.encode()] for c in world.grid.grid]
-        cells[world.agent_pos[1] * world.width + world.agent_pos[0]] = AVATAR + world.agent_dir
-        return render(np.frombuffer(bytes(cells), np.uint8).reshape(-1, world.width), self.full_size)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        with contextlib.redirect_stdout(None):  # BabyAI prints every level that it rejects
-            self.env.reset(seed=seed if self.layout is None else self.layout)
-        return self.frame(), {}
-
-    def step(self, action: int) -> Step:
-        _, reward, terminated, truncated, info = self.env.step(action)
-        return self.frame(), reward, terminated, truncated, info
+    A changed pixel gets a random code for its colours before and after, so a faint change counts as much as a bright
+    one. Summed over pixels, that is `what`: opening a door is one event, wherever it stands.
+    """
+    B, H, W, _ = obs.shape
+    step, row, column = (obs != next_obs).any(3).nonzero().T
+    colours = torch.cat([obs[step, row, column], next_obs[step, row, column]], 1) / 255
+    noise = torch.randn(7 + H * W, size, generator=torch.Generator().manual_seed(0)).to(obs.device)  # always the same
+    frequencies, phases, places = noise.split([6, 1, H * W])
+    codes = torch.cos(50 * (colours @ frequencies + phases))
+    nothing = codes.new_zeros(B, size)
+    return nothing.index_add(0, step, codes * places[row * W + column]), nothing.index_add(0, step, codes)
 
 
-class GriddlyFrames(gym.Env):
-    """A game on the real Griddly engine, drawn from its vector observer, which needs no Vulkan."""
+class EpisodicBonus(nn.Module):
+    """Algorithm 2: about 1 / sqrt(how often this episode has already been near an embedding)."""
 
-    def __init__(self, env_id: str, full_size: bool) -> None:
-        if not importlib.util.find_spec("griddly"):
-            raise RunError("Griddly is not installed; it has wheels only for Python up to 3.11 on x86-64")
-        with contextlib.redirect_stderr(io.StringIO()):  # the old Gym, which holds its ids, greets with a notice
-            import griddly
-            from gym.envs.registration import registry
-        if env_id not in registry and not os.path.isfile(env_id):
-            raise RunError("no such GDY file" if env_id.endswith(GDY_SUFFIXES) else nearest(env_id, list(registry)))
-        path = registry[env_id].kwargs["yaml_file"] if env_id in registry else env_id
-        gdy = griddly.GriddlyLoader().load_string(Path(path).read_text(encoding="utf-8-sig"))
-        if gdy.get_player_count() != 1:
-            raise RunError(f"it has {gdy.get_player_count()} players, and the agent plays alone")
-        self.game = gdy.create_game("Vector")
-        self.game.load_level(0)
-        self.player = self.game.register_player("agent", "Vector")
-        self.game.init(False)
-        self.game.reset()
-        avatar, verbs = gdy.get_avatar_object(), len(gdy.get_action_names())
-        if avatar and avatar not in [thing["Name"] for thing in self.game.get_state()["Objects"]]:
-            raise RunError(f"its first level has no {avatar}, which is its AvatarObject")
-        known = {"wall": WALL, avatar: AVATAR}
-        self.kinds = np.array([known.get(name, OTHER + i) for i, name in enumerate(self.game.get_object_names())])
-        self.full_size = full_size or not avatar  # the small networks look around an avatar
-        self.observation_space = gym.spaces.Box(0, 255, self.reset()[0].shape, np.uint8)
-        # An action's parts: a cell, if there is no avatar; a verb, if there are several; an input, such as a direction.
-        inputs = max(len(m["InputMappings"]) for m in gdy.get_action_input_mappings().values() if not m["Internal"])
-        cell = [] if avatar else [self.game.get_width(), self.game.get_height()]
-        self.action_space = gym.spaces.MultiDiscrete([*cell, *[verbs] * (verbs > 1), inputs + 1])
+    EPSILON, XI, C, MAX_SIMILARITY = 0.01, 0.008, 0.001, 8.0
+    memory: Tensor
+    forgotten: Tensor
+    totals: Tensor
 
-    def frame(self) -> np.ndarray:
-        """Each object has a layer [columns, rows]. Where objects share a cell, the avatar shows, or else the last."""
-        stacks = np.array(self.player.observe())[: len(self.kinds)].T * self.kinds
-        return render(np.where((stacks == AVATAR).any(-1), AVATAR, stacks.max(-1)), self.full_size)
+    def __init__(self, num_envs: int, size: int, k: int, capacity: int = 10_000) -> None:
+        super().__init__()
+        self.k = k
+        self.slot = 0  # where the next memory goes, in place of the oldest
+        self.register_buffer("memory", torch.zeros(num_envs, max(capacity, k), size), persistent=False)
+        self.register_buffer("forgotten", torch.ones(self.memory.shape[:2], dtype=torch.bool), persistent=False)
+        self.register_buffer("totals", torch.zeros(2, dtype=torch.float64))  # sum and count behind d_m^2
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        super().reset(seed=seed)
-        self.game.seed(int(self.np_random.integers(2**31)))
-        self.game.reset()
-        return self.frame(), {}
+    def score(self, embedding: Tensor) -> Tensor:
+        """The bonus [N] of one embedding per env, [N, size]."""
+        distances = (self.memory - embedding[:, None]).norm(dim=2).masked_fill(self.forgotten, math.inf)
+        nearest = distances.topk(self.k, largest=False).values.square()  # line 1, [N, k]
+        ready = nearest[:, -1].isfinite()  # with fewer than k memories, the bonus is 1
+        self.totals += torch.stack([nearest.mean(1).where(ready, 0).sum(), ready.sum()])
+        mean_distance = (self.totals[0] / self.totals[1]).clamp(min=1e-12)  # d_m^2, over all of training
+        scaled = (nearest / mean_distance - self.XI).clamp(min=0)  # lines 3 and 5
+        kernel = self.EPSILON / (self.EPSILON + scaled)  # line 6: 1 for the same thing, near 0 for another
+        similarity = kernel.sum(1).sqrt() + self.C  # line 7
+        bonus = torch.where(similarity > self.MAX_SIMILARITY, 0, 1 / similarity)  # lines 8 to 12
+        return bonus.where(ready, 1)
 
-    def step(self, action: np.ndarray) -> Step:
-        reward, done, _ = self.player.step_multi(action.astype(np.int32)[None], True)
-        return self.frame(), reward, done, False, {}
+    def forward(self, embeddings: Tensor, done: Tensor) -> Tensor:
+        """Score and then remember each step of embeddings [N, T, size]. An episode's end empties its env's memory."""
+        bonuses = []
+        for t in range(done.shape[1]):
+            bonuses.append(self.score(embeddings[:, t]))
+            self.memory[:, self.slot] = embeddings[:, t]
+            self.forgotten[:, self.slot] = False
+            self.forgotten |= done[:, t, None]
+            self.slot = (self.slot + 1) % self.memory.shape[1]
+        return torch.stack(bonuses, 1)
 
 
-def nearest(env_id: str, known: list[str]) -> str:
-    return f"no such environment; did you mean {difflib.get_close_matches(env_id, known, 1, 0)[0]}?"
+class LifelongMultiplier(nn.Module):
+    """Ours: 1 / how often an embedding came up in recent training, so a rare push pays well and one more walk little.
+
+    The thesis's agent has none, and NGU's distils a random network. We count, by a hash of the embedding's signs.
+    """
+
+    BUCKETS, DECAY = 2**16, 0.98
+    counts: Tensor
+    hashes: Tensor
+
+    def __init__(self, size: int, power: float, cap: float) -> None:
+        super().__init__()
+        self.power, self.cap = power, cap
+        self.register_buffer("counts", torch.zeros(self.BUCKETS))
+        self.register_buffer("hashes", torch.randint(self.BUCKETS, (size,)))
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        """Multipliers [B] for a rollout's embeddings [B, size]. They average 1, less what the cap takes."""
+        buckets = ((embeddings > 0) * self.hashes).sum(1) % self.BUCKETS
+        self.counts = self.DECAY * self.counts + buckets.bincount(minlength=self.BUCKETS)
+        rarity = self.counts[buckets] ** -self.power
+        return (rarity / rarity.mean()).clamp(max=self.cap)
 
 
-def image_frames(env: gym.Env) -> gym.Env:
-    """Grey or RGB images of any size and range, as full-size frames."""
-    space = env.observation_space
-    if not (isinstance(space, gym.spaces.Box) and space.shape[2:] in [(), (1,), (3,)] and len(space.shape) > 1):
-        raise RunError(f"observations must be images [H, W] or [H, W, 1 or 3], not {type(space).__name__}{space.shape}")
-    if not space.is_bounded():
-        raise RunError("its observation space needs bounds, to scale the images")
-    low, high, frames = float(space.low.min()), float(space.high.max()), frame_space(0, 0, full_size=True)
+class Replay:
+    """The latest transitions. `balance` (ours) favours rare sizes of change, such as a box converting."""
 
-    def to_frame(image: np.ndarray) -> np.ndarray:
-        image = cv2.resize(np.asarray(image, np.float32), (FULL_SIZE, FULL_SIZE), interpolation=cv2.INTER_AREA)
-        return np.broadcast_to(np.atleast_3d(image - low) * (255 / (high - low)) + 0.5, frames.shape).astype(np.uint8)
+    def __init__(self, capacity: int, shape: tuple[int, ...], balance: float, device: torch.device) -> None:
+        self.capacity, self.balance, self.added = capacity, balance, 0
+        self.obs, self.next_obs = torch.empty(2, capacity, *shape, dtype=torch.uint8, device=device)
+        self.action, self.change = torch.empty(2, capacity, dtype=torch.long, device=device)
 
-    return gym.wrappers.TransformObservation(env, to_frame, frames)
+    def add(self, *transitions: Tensor) -> None:
+        obs, action, next_obs = (part[-self.capacity :] for part in transitions)
+        slots = torch.arange(self.added, self.added + len(obs)) % self.capacity
+        self.obs[slots], self.action[slots], self.next_obs[slots] = obs, action, next_obs
+        self.change[slots] = (obs.short() - next_obs).abs().flatten(1).sum(1)
+        self.added += len(obs)
 
-
-class NumberedActions(gym.Wrapper):
-    """Actions from 0, one for each combination of an action's parts. Drops the info, which may not stack over envs."""
-
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        space = env.action_space
-        if isinstance(space, gym.spaces.Discrete):
-            self.choices: list[Any] = list(range(space.start, space.start + space.n))
-        elif isinstance(space, gym.spaces.MultiDiscrete):
-            self.choices = [space.start + parts for parts in np.ndindex(*space.nvec)]
-        else:
-            raise RunError(f"actions must be discrete, not {type(space).__name__}")
-        self.action_space = gym.spaces.Discrete(len(self.choices))
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        return self.env.reset(seed=seed)[0], {}
-
-    def step(self, action: int) -> Step:
-        return *self.env.step(self.choices[action])[:4], {}
+    def batches(self, count: int, size: int) -> Iterator[tuple[Tensor, ...]]:
+        """obs, action, next_obs, and weights that make a mean over the batch estimate the mean over the replay."""
+        change = self.change[: self.added]
+        priority = change.bincount()[change].float() ** -self.balance
+        weight = priority.mean() / priority
+        for i in priority.multinomial(count * size, replacement=True).split(size):
+            yield self.obs[i], self.action[i], self.next_obs[i], weight[i]
 
 
-def make_env(env_id: str, max_steps: int, full_size: bool) -> gym.Env:
-    env: gym.Env
-    if env_id.startswith("GDY-") or env_id.endswith(GDY_SUFFIXES):
-        try:
-            env = GriddlyFrames(env_id, full_size)
-        except (ValueError, RuntimeError, IndexError) as error:  # the engine's ways to reject a file
-            raise RunError(error) from error
-    else:
-        env_id, layout = ("MiniGrid-DoorKey-16x16-v0", DOORKEYS[env_id]) if env_id in DOORKEYS else (env_id, None)
-        try:
-            env = gym.make(env_id, disable_env_checker=True)
-        except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv):
-            raise RunError(nearest(env_id, [*LEVELS, *DOORKEYS, *gym.registry])) from None
-        env = MiniGridFrames(env, full_size, layout) if isinstance(env.unwrapped, MiniGridEnv) else image_frames(env)
-    return gym.wrappers.TimeLimit(NumberedActions(env), max_steps)
+class Bonus(nn.Module):
+    """NGU's intrinsic reward: new in this episode, times rare in all of training."""
+
+    def __init__(self, shape: tuple[int, ...], num_actions: int, args: Args, device: torch.device) -> None:
+        super().__init__()
+        self.args = args
+        self.embedding = Embedding(shape, num_actions, args)
+        # Memories written by other weights look new when they are not, so the bonus reads a copy that rarely changes.
+        self.frozen = copy.deepcopy(self.embedding).eval().requires_grad_(False)
+        self.episodic = EpisodicBonus(args.num_envs, args.embedding_size, args.num_neighbours, args.memory_size)
+        self.rare_where = LifelongMultiplier(args.embedding_size, args.lifelong_power, args.lifelong_cap)
+        self.rare_what = copy.deepcopy(self.rare_where)
+        self.replay = Replay(args.replay_size, shape, args.replay_balance, device)
+        self.to(device)
+        self.optimizer = Adam(self.embedding.parameters(), betas=(0.9, 0.99), fused=True)
+
+    def forward(self, rollout: "Rollout", steps: int) -> tuple[Tensor, Metrics]:
+        """Bonuses [N, T] for a rollout that began after `steps` env steps. Then learns from that rollout."""
+        N, T = rollout.done.shape
+        size = self.args.embedding_size
+        transitions = [x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)]
+        embeddings = in_chunks(self.frozen, *transitions).reshape(N * T, -1, size)
+        memory, where, what = embeddings.expand(-1, 3, -1).unbind(1)  # one vector may serve as all three
+        episodic = self.episodic(memory.view(N, T, size), rollout.done)
+        lifelong = torch.lerp(self.rare_what(what), self.rare_where(where), self.args.place_share)
+        bonus = episodic * lifelong.view(N, T) * (steps >= self.args.bonus_start)
+
+        self.replay.add(*transitions)
+        metrics = self.train_embedding()
+        if steps // (N * T) % self.args.embedding_refresh == 0:
+            self.frozen.load_state_dict(self.embedding.state_dict())
+        return bonus, metrics | {
+            "bonus/mean": bonus.mean(),
+            "bonus/max": bonus.max(),
+            "bonus/episodic": episodic.mean(),
+            "bonus/lifelong": lifelong.max(),  # its mean is 1
+        }
+
+    def train_embedding(self) -> Metrics:
+        self.optimizer.param_groups[0]["lr"] = self.args.embedding_learning_rate
+        for batch in self.replay.batches(self.args.embedding_updates, self.args.embedding_batch_size):
+            loss, metrics = self.embedding.loss(*batch)
+            descend(self.optimizer, loss)
+        return metrics | {"embedding/loss": loss}
 
 
-def episode_limit(args: Args) -> int:
-    return args.max_episode_steps or (250 if args.env_id in LEVELS else 10_000)
+# ---- The agent ----
 
 
-def make_envs(args: Args) -> VectorEnv:
-    """An env whose episode ends restarts in the same step, and leaves its last frame in info["final_obs"]."""
-    max_steps, full_size = episode_limit(args), args.preset == "thesis"
-    if args.env_id in LEVELS:
-        return RecordEpisodeStatistics(Clusters(LEVELS[args.env_id], args.num_envs, max_steps, full_size))
-    try:
-        makers = [lambda: make_env(args.env_id, max_steps, full_size)] * args.num_envs
-        games = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
-    except (RunError, ImportError, gym.error.Error) as error:
-        raise RunError(f"--env-id {args.env_id}: {error}") from error
-    envs = RecordEpisodeStatistics(games)
-    # Atari's points differ a thousandfold between games. The statistics keep the true score.
-    return ClipReward(envs, -1, 1) if isinstance(games.envs[0].unwrapped, ale_py.AtariEnv) else envs
+class Encoder(nn.Module):
+    """Ours, for small frames: features [B, WIDTH] from three views of a frame.
+
+    Seen from the avatar, what is learned about one box holds for a box anywhere. (If the env does not say where its
+    avatar is, that view is the whole frame.) The counts of colours say how much is done, and the rest says where.
+    """
+
+    WIDTH, HIDDEN, SKIP = 128, 64, 128  # features; the LSTM's size; features that also go round the LSTM
+
+    def __init__(self, shape: tuple[int, ...], radius: int | None) -> None:
+        super().__init__()
+        self.radius = radius
+        cells = (2 * radius - 1) ** 2 if radius else shape[0] * shape[1]  # that the convolution leaves
+        convolution = nn.Conv2d(3 * Shades.COUNT, 16, 3, padding=0 if radius else 1)
+        self.near = Layers(Shades(), convolution, relu, Flatten(), nn.Linear(16 * cells, self.WIDTH))
+        self.whole = Layers(Pixels(), Flatten(), nn.Linear(math.prod(shape), self.WIDTH))
+        self.mix = Layers(nn.LayerNorm(128), relu, nn.Linear(128, 128), nn.LayerNorm(128), relu)
+        self.counts = Layers(nn.Linear(64, self.WIDTH), last_gain=0.5)
+
+    def forward(self, obs: Tensor, avatar: Tensor) -> Tensor:
+        near = self.near(close_view(obs, avatar, self.radius) if self.radius else obs)
+        whole = self.whole(obs) / 16  # at full weight, the agent learns layouts by heart
+        return self.mix(near + self.counts(colour_counts(obs)) + whole).float()
 
 
-# ---- Networks ----
+class Agent(nn.Module):
+    """Frame -> encoder -> LSTM -> action probabilities, and one value for each kind of reward.
 
-Metrics = dict[str, Tensor]  # TensorBoard tags and their scalars
+    `avatar` is [..., 3]: the row, the column and the quarter turns at which the env says its avatar is.
+    The LSTM's `state`, [N, 2, hidden], stacks its output and its cell. It is zero when an episode starts.
+    """
+
+    def __init__(self, encoder: "Encoder | LargeEncoder", num_actions: int, num_rewards: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.lstm = orthogonal(nn.LSTM(encoder.WIDTH, encoder.HIDDEN, batch_first=True), 1.0)
+        self.actor = orthogonal(nn.Linear(encoder.SKIP + encoder.HIDDEN, num_actions), 0.01)
+        self.critic = orthogonal(
+            nn.Linear(encoder.SKIP + encoder.HIDDEN, num_rewards), 0.0
+        )  # noise would drown a bonus
+
+    def heads(self, features: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-probabilities and values. Features that skip the LSTM (ours) make reflexes quick to learn."""
+        both = torch.cat([features[..., : self.encoder.SKIP], output], -1)
+        return self.actor(both).log_softmax(-1), self.critic(both)
+
+    def step(self, obs: Tensor, avatar: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """One frame per env: log-probabilities [N, actions], values [N, R] and the next state."""
+        features = self.encoder(obs, avatar)
+        outputs, state = run_lstm(self.lstm, features[:, None], state)
+        return *self.heads(features, outputs[:, 0]), state
+
+    def unroll(self, obs: Tensor, avatar: Tensor, state: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
+        """The same as calling `step` on obs [N, T, ...] in a loop that zeroes the state after each `done` [N, T]."""
+        features = self.encoder(obs.flatten(0, 1), avatar.flatten(0, 1)).unflatten(0, done.shape)
+        return self.heads(features, run_lstm_with_resets(self.lstm, features, state, done))
+
+
+class Rollout(NamedTuple):
+    """Each field is [N, T, ...]. At step t the agent, in `state`, sees `obs` and acts; the rest is what came of it."""
+
+    obs: Tensor
+    avatar: Tensor
+    state: Tensor
+    action: Tensor
+    log_prob: Tensor
+    value: Tensor  # [N, T, R]
+    next_state: Tensor  # all that is `next` is of the same episode: at an end it is the last, not the one after a reset
+    next_obs: Tensor
+    next_avatar: Tensor
+    reward: Tensor  # the environment's
+    terminated: Tensor  # the episode has no future
+    done: Tensor  # terminated, or cut by the time limit
+
+
+class Player:
+    """Plays the agent in the envs, and carries the LSTM's state from one rollout to the next."""
+
+    def __init__(self, agent: Agent, envs: "TensorEnvs") -> None:
+        self.agent, self.envs = agent, envs
+        self.state = torch.zeros(len(envs.obs), 2, agent.lstm.hidden_size, device=envs.obs.device)
+
+    @torch.no_grad()
+    def play(self, num_steps: int) -> Rollout:
+        steps = []
+        for _ in range(num_steps):
+            seen = self.envs.obs, self.envs.avatar, self.state
+            log_probs, value, next_state = self.agent.step(*seen)
+            action = log_probs.exp().multinomial(1)[:, 0]
+            step = Rollout(*seen, action, pick(log_probs, action), value, next_state, *self.envs.step(action))
+            self.state = next_state * ~step.done[:, None, None]  # a new episode starts with no memory
+            steps.append(step)
+        return Rollout(*(torch.stack(column, 1) for column in zip(*steps, strict=True)))
+
+
+# ---- PPO ----
+
+
+class RewardScale(nn.Module):
+    """Ours: scales rewards so that the largest return so far is 5. The same weights then suit any game."""
+
+    largest: Tensor
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.register_buffer("largest", torch.tensor(1e-12))
+
+    def forward(self, rollout: Rollout) -> Tensor:
+        returns = discounted_sums(rollout.reward, self.gamma * ~rollout.done)
+        self.largest = self.largest.maximum(returns.abs().max())
+        return 5 * rollout.reward / self.largest
+
+
+def discounted_sums(terms: Tensor, discounts: Tensor) -> Tensor:
+    """Along the second axis, which is time: sums[t] = terms[t] + discounts[t] * sums[t + 1]."""
+    sums = terms.clone()
+    for t in reversed(range(terms.shape[1] - 1)):
+        sums[:, t] += discounts[:, t] * sums[:, t + 1]
+    return sums
+
+
+@torch.no_grad()
+def bootstrap_values(agent: Agent, rollout: Rollout) -> Tensor:
+    """The value [N, T, R] of where each step led: the next step's, unless a time limit or the rollout cut it off."""
+    values = rollout.value.roll(-1, 1)
+    cut = rollout.done.clone()
+    cut[:, -1] = True
+    _, values[cut], _ = agent.step(rollout.next_obs[cut], rollout.next_avatar[cut], rollout.next_state[cut])
+    return values * ~rollout.terminated[:, :, None]
+
+
+def gae(rewards: Tensor, values: Tensor, next_values: Tensor, done: Tensor, gammas: Tensor, lam: float) -> Tensor:
+    """Generalised advantage estimates [N, T, R] (arXiv 1506.02438), each kind of reward under its own discount."""
+    surprises = rewards + gammas * next_values - values
+    return discounted_sums(surprises, gammas * lam * ~done[:, :, None])  # nothing flows back from the next episode
+
+
+def ppo_loss(agent: Agent, batch: Rollout, advantages: Tensor, returns: Tensor, args: Args) -> tuple[Tensor, Metrics]:
+    """PPO's clipped loss on whole rows of a rollout, replayed from the LSTM state in which each row began."""
+    log_probs, values = agent.unroll(batch.obs, batch.avatar, batch.state[:, 0], batch.done)
+    log_ratio = pick(log_probs, batch.action) - batch.log_prob
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -torch.min(ratio * advantages, clipped * advantages).mean()
+    value_loss = 0.5 * (values - returns).square().sum(2).mean()
+    entropy = -(log_probs.exp() * log_probs).sum(2).mean()
+    barrier = log_probs.mean()  # ours: entropy lets an action die out before it has ever paid, and this does not
+    variety = entropy + args.barrier_share * barrier
+    return policy_loss + args.vf_coef * value_loss - args.ent_coef * variety, {
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": value_loss,
+        "losses/entropy": entropy,
+        "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
+        "losses/clipfrac": (ratio != clipped).float().mean(),
+    }
+
+
+def ppo_update(agent: Agent, optimizer: Adam, rollout: Rollout, rewards: Tensor, gammas: Tensor, args: Args) -> Metrics:
+    """Learn from rewards [N, T, R]. Each kind has its own value; the policy follows the sum of their advantages."""
+    next_values = bootstrap_values(agent, rollout)
+    advantages = gae(rewards, rollout.value, next_values, rollout.done, gammas, args.gae_lambda)
+    returns = advantages + rollout.value
+    advantages = advantages.sum(2)
+    explained_variance = 1 - advantages.var() / returns.sum(2).var()
+    if args.norm_adv:
+        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+    optimizer.param_groups[0]["lr"] = args.learning_rate
+    for _ in range(args.update_epochs):
+        # Shuffle envs, never steps: the LSTM needs those in order.
+        for rows in torch.randperm(args.num_envs, device=rewards.device).chunk(args.num_minibatches):
+            batch = Rollout(*(column.index_select(0, rows) for column in rollout))
+            loss, metrics = ppo_loss(agent, batch, advantages[rows], returns[rows], args)
+            descend(optimizer, loss, args.max_grad_norm)
+    return metrics | {"losses/explained_variance": explained_variance, "charts/learning_rate": args.learning_rate}
+
+
+def train(args: Args) -> Path:
+    """Algorithm 3. Returns the run's folder."""
+    discounts = [args.gamma, args.bonus_gamma]  # one for each kind of reward
+    agent, shape, num_actions, device = set_up(args, len(discounts))
+    gammas = torch.tensor(discounts, device=device)
+    optimizer = Adam(agent.parameters(), eps=1e-5, fused=True)
+    scale = RewardScale(args.gamma).to(device)
+    parts: dict[str, Any] = {"agent": agent, "optimizer": optimizer, "reward_scale": scale}  # what a checkpoint holds
+    bonus = Bonus(shape, num_actions, args, device)
+    parts |= {"bonus": bonus, "embedding_adam": bonus.optimizer}
+
+    with Run(args, parts, shape) as run, TensorEnvs(args, run.steps) as envs:
+        player = Player(agent, envs)
+        while run.steps < run.total:
+            left = 1 - run.steps / run.total if args.anneal else 1.0
+            rollout = player.play(args.num_steps)  # lines 8 and 9
+            rewards = [scale(rollout) if args.norm_reward else rollout.reward]
+            intrinsic, bonus_metrics = bonus(rollout, run.steps)  # lines 10 to 12, and 16
+            rewards.append(left * args.bonus_coef * intrinsic)  # line 13; Eq. 4.4's sum is taken over advantages
+            annealed = replace(args, learning_rate=left * args.learning_rate, ent_coef=left * args.ent_coef)
+            metrics = ppo_update(agent, optimizer, rollout, torch.stack(rewards, 2), gammas, annealed)  # lines 18 to 20
+            run.record(envs.take_episodes(), metrics | bonus_metrics)
+    return run.folder
+
+
+# ======== Appendix. The algorithm ends here. ========
+
+# ---- Layers ----
+
 BFLOAT16 = torch.cpu.get_capabilities().get("avx512_bf16", False)  # faster on these CPUs, far slower on the rest
 relu = nn.ReLU(inplace=True)
 
@@ -453,17 +579,22 @@ class Layers(nn.Sequential):
             return super().forward(input)
 
 
-def orthogonal(layer: Any, gain: float) -> nn.Module:
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
+def orthogonal(layer: Any, gain: float) -> Any:
+    for name, parameter in layer.named_parameters():
+        if "bias" in name:
+            nn.init.zeros_(parameter)
+        else:
+            nn.init.orthogonal_(parameter, gain)
     return layer
 
 
-class Pixels(nn.Module):
+def pixels(frames: Tensor) -> Tensor:
     """Frames to [B, 3, H, W] from 0 to 1. In memory the channels stay last, where convolutions are fastest."""
+    return frames.permute(0, 3, 1, 2) / 255
 
-    def forward(self, frames: Tensor) -> Tensor:
-        return frames.permute(0, 3, 1, 2) / 255
+
+class Pixels(nn.Module):
+    forward = staticmethod(pixels)
 
 
 class Flatten(nn.Module):
@@ -473,417 +604,71 @@ class Flatten(nn.Module):
         return maps.permute(0, 2, 3, 1).flatten(1)
 
 
-class TwoViews(nn.Module):
-    """A convolution on the square around the avatar, plus a linear layer on the whole frame.
+class Shades(nn.Module):
+    """Like Pixels, with a channel for each of a few shades of red, green and blue: near colours become easy to tell."""
 
-    Seen from the avatar, what is learned about one box holds for a box anywhere. The whole frame says where in
-    the room we are and how much of the task is done. The avatar is taken to be the brightest pixel.
-    """
-
-    def __init__(self, shape: tuple[int, ...], radius: int, width: int) -> None:
-        super().__init__()
-        self.radius, self.side = radius, 2 * radius + 1
-        self.near = Layers(*small_cnn(self.side, self.side, width))
-        self.whole = Layers(Pixels(), Flatten(), nn.Linear(math.prod(shape), width))
-
-    def around_avatar(self, frames: Tensor) -> Tensor:
-        red, green, blue = frames.flatten(1, 2).unbind(2)
-        cell, columns = (red.short() + green + blue).argmax(1), frames.shape[2]
-        padded = nn.functional.pad(frames, (0, 0, *[self.radius] * 4))
-        squares = padded.unfold(1, self.side, 1).unfold(2, self.side, 1).movedim(3, 5)  # [B, H, W, side, side, 3]
-        return squares[torch.arange(len(frames), device=frames.device), cell // columns, cell % columns].contiguous()
+    COUNT = 8
+    TABLE = (1 - (torch.linspace(0, COUNT, 256)[:, None] - torch.arange(1, COUNT + 1)).abs()).clamp(min=0)
 
     def forward(self, frames: Tensor) -> Tensor:
-        return self.near(self.around_avatar(frames)) + self.whole(frames)
+        return F.embedding(frames.int(), self.TABLE.to(frames.device)).flatten(3).permute(0, 3, 1, 2)
 
 
-def nature_cnn(width: int) -> list[nn.Module]:
-    convs = nn.Conv2d(3, 32, 8, stride=4), relu, nn.Conv2d(32, 64, 4, stride=2), relu, nn.Conv2d(64, 64, 3), relu
-    return [Pixels(), *convs, Flatten(), nn.Linear(64 * 7 * 7, width)]
+def colour_counts(frames: Tensor) -> Tensor:
+    """How many pixels have each of 64 coarse colours, [B, 64]. It stops at 8, so walls do not outweigh the rest."""
+    red, green, blue = (frames >> 6).flatten(1, 2).unbind(2)
+    colours = (16 * red + 4 * green + blue).long()
+    counts = torch.zeros(len(frames), 64, device=frames.device).scatter_(1, colours, 1.0, reduce="add")
+    return counts.clamp(max=8) / 4
 
 
-def small_cnn(rows: int, columns: int, width: int) -> list[nn.Module]:
-    return [Pixels(), nn.Conv2d(3, 16, 3), relu, Flatten(), nn.Linear(16 * (rows - 2) * (columns - 2), width)]
+class ActionCode(nn.Module):
+    """Learns a vector for each action, and joins it to features [B, C, H, W]."""
 
-
-def distinct(batch: Tensor) -> tuple[Tensor, Tensor]:
-    """Indices such that batch[unique][back] equals a batch of bytes, so that a network can do repeated rows once."""
-    if batch.is_cuda:  # a GPU would wait longer for the search than it takes over the repeats
-        return torch.arange(len(batch), device=batch.device), torch.arange(len(batch), device=batch.device)
-    rows = batch.flatten(1).contiguous().numpy()
-    _, unique, back = np.unique(rows.view(f"V{rows.shape[1]}")[:, 0], return_index=True, return_inverse=True)
-    unique = np.resize(unique, math.ceil(len(unique) / 32) * 32)  # pad: each new batch size compiles new kernels
-    return torch.from_numpy(unique), torch.from_numpy(back)
-
-
-class Agent(nn.Module):
-    """Frame -> encoder -> LSTM -> action logits, and one value for each kind of reward.
-
-    The LSTM's state, [N, 2, hidden], stacks its output and its cell. It is zero when an episode starts.
-    """
-
-    def __init__(self, shape: tuple[int, ...], num_actions: int, num_rewards: int, view_radius: int) -> None:
+    def __init__(self, num_actions: int, size: int, join: Any) -> None:
         super().__init__()
-        if shape[:2] == (FULL_SIZE, FULL_SIZE):
-            self.encoder = Layers(*nature_cnn(512), relu)
-            width, hidden, self.skip = 512, 512, 0
-        else:
-            width, hidden, self.skip = 128, 64, 128
-            second = nn.Linear(width, width), nn.LayerNorm(width), relu
-            self.encoder = Layers(TwoViews(shape, view_radius, width), nn.LayerNorm(width), relu, *second)
-        self.lstm = nn.LSTM(width, hidden, batch_first=True)
-        for name, parameter in self.lstm.named_parameters():
-            initialise = nn.init.zeros_ if "bias" in name else nn.init.orthogonal_
-            initialise(parameter)
-        self.actor = orthogonal(nn.Linear(hidden + self.skip, num_actions), 0.01)
-        self.critic = orthogonal(nn.Linear(hidden + self.skip, num_rewards), 0.1)
-
-    def heads(self, features: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        """Log-probabilities and values. `skip` features go round the LSTM, so reflexes need not pass through it."""
-        both = torch.cat([features[..., : self.skip], output], -1).float()
-        return self.actor(both).log_softmax(-1), self.critic(both)
-
-    def recur(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The LSTM on inputs [B, steps, width]: its outputs and its last state."""
-        with torch.autocast("cpu", enabled=BFLOAT16):
-            outputs, last = self.lstm(inputs, state.transpose(0, 1).contiguous().split(1))
-        return outputs, torch.cat(last).transpose(0, 1).float()
-
-    def step(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One frame per env: log-probabilities [N, actions], values [N, R] and the next state."""
-        features = self.encoder(obs)
-        outputs, state = self.recur(features[:, None], state)
-        return *self.heads(features, outputs[:, 0]), state
-
-    def unroll(self, obs: Tensor, done: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The same as calling `step` on obs [N, T, ...] in a loop that zeroes the state after each `done` [N, T].
-
-        nn.LSTM is much faster than that loop but cannot reset midway, so we cut each env's row into pieces at
-        the ends of episodes, and give every piece a padded row of its own.
-        """
-        N, T = done.shape
-        frames = obs.flatten(0, 1)
-        unique, back = distinct(frames)
-        features = self.encoder(frames.index_select(0, unique)).float().index_select(0, back)  # [N * T, width]
-        starts = torch.cat([torch.ones_like(done[:, :1]), done[:, :-1]], 1)
-        piece = starts.flatten().cumsum(0) - 1  # [N * T], the piece of each step
-        lengths = piece.bincount()
-        filled = torch.arange(T, device=done.device) < lengths[:, None]  # [pieces, T]
-        slots = filled.flatten().nonzero()[:, 0]
-        padded = features.new_zeros(filled.numel(), features.shape[1]).index_copy(0, slots, features)
-        # Only an env's first piece continues from the past. The others begin an episode.
-        states = state.new_zeros(len(lengths), *state.shape[1:]).index_copy(0, piece[::T], state)
-        outputs, _ = self.recur(padded.unflatten(0, filled.shape), states)
-        outputs = outputs.flatten(0, 1).index_select(0, slots)
-        return self.heads(features.unflatten(0, (N, T)), outputs.unflatten(0, (N, T)))
-
-
-class Rollout(NamedTuple):
-    """Each field is [N, T, ...]. At step t the agent, in `state`, sees `obs` and acts; the rest is what came of it."""
-
-    obs: Tensor
-    state: Tensor
-    action: Tensor
-    log_prob: Tensor
-    value: Tensor  # [N, T, R]
-    reward: Tensor  # the environment's
-    next_obs: Tensor  # always of the same episode, as is next_state: at an end they are its last, not the reset ones
-    next_state: Tensor
-    terminated: Tensor  # the episode has no future
-    done: Tensor  # terminated, or cut by the time limit
-
-
-# ---- Embedding ----
-
-
-class Residual(Layers):
-    def forward(self, input: Tensor) -> Tensor:
-        return input + super().forward(input)
-
-
-def published_cen(size: int) -> tuple[nn.Module, nn.Module, nn.Module, nn.Module]:
-    """Encoder, controlled branch, normal branch and decoder of appendix E.1. A latent is a map of one cell."""
-
-    def conv(inputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, 64, kernel, stride, padding=min(kernel - 1, 1)), nn.BatchNorm2d(64), relu]
-
-    def branch(inputs: int) -> nn.Module:
-        return Layers(*(layer for n in (inputs, size, size) for layer in (nn.Conv2d(n, size, 1), relu)))
-
-    blocks = [Residual(*conv(64, 3), *conv(64, 1)) for _ in range(2)]
-    to_vector = [Flatten(), nn.Linear(64 * 21 * 21, 128), relu, nn.Unflatten(1, (128, 1, 1))]
-    encoder = Layers(Pixels(), *conv(3, 4, 2), *conv(64, 4, 2), *blocks, *to_vector)
-    layers: list[nn.Module] = []
-    for inputs, padding, extra in [(size, 1, 0), (64, 1, 0), (64, 0, 0), (64, 1, 1), (64, 1, 0)]:  # to 2, 4, 10, 21, 42
-        layers += [nn.ConvTranspose2d(inputs, 64, 4, 2, padding, extra), relu]
-    return encoder, branch(128 + 8), branch(128), Layers(*layers, nn.ConvTranspose2d(64, 3, 4, 2, 1), nn.Tanh())
-
-
-def small_cen() -> tuple[nn.Module, nn.Module, nn.Module, nn.Module]:
-    """The same parts for one pixel per cell. A latent stays a map: squeezed into a vector, it loses the boxes."""
-    encoder = Layers(Pixels(), nn.Conv2d(3, 16, 3, padding=1), relu, nn.Conv2d(16, 32, 3, padding=1), relu)
-    controlled, normal = (Layers(nn.Conv2d(32, 32, 1), relu, nn.Conv2d(32, 3, 1), last_gain=0.1) for _ in range(2))
-    return encoder, controlled, normal, nn.Identity()
-
-
-class Embedding(nn.Module):
-    """CEN (section 4.1): split the change between two frames into a normal part and what the action adds to it.
-
-    The normal branch never sees the action, so the best it can predict is the change averaged over actions.
-    That leaves the controlled branch the rest, which is the controlled effect of Eq. 3.12.
-    """
-
-    projection: Tensor
-
-    def __init__(self, shape: tuple[int, ...], num_actions: int, args: Args) -> None:
-        super().__init__()
-        size, self.normal_coef = args.embedding_size, args.normal_coef
-        self.published = shape[:2] == (FULL_SIZE, FULL_SIZE)
-        parts = published_cen(size) if self.published else small_cen()
-        self.encoder, self.controlled, self.normal, self.decoder = parts
-        self.action_code = nn.Embedding(num_actions, 8 if self.published else 32)
-        # A random projection roughly keeps distances, and makes a map as cheap to search as a vector.
-        self.register_buffer("projection", torch.eye(size) if self.published else torch.randn(math.prod(shape), size))
-
-    def controlled_latent(self, features: Tensor, action: Tensor) -> Tensor:
-        """The action's code joins a vector of features, or scales the channels of a map."""
-        code = self.action_code(action)[:, :, None, None].to(features.dtype)
-        return self.controlled(torch.cat([features, code], 1) if self.published else features * code)
-
-    def forward(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
-        """What the action does here, [B, embedding_size]. It ignores next_obs, and so what chance added to the step."""
-        return self.controlled_latent(self.encoder(obs), action).float().flatten(1) @ self.projection
-
-    def effects(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """The controlled and the normal effect, each [B, 3, H, W]."""
-        features = self.encoder(obs)
-        latents = self.controlled_latent(features, action), self.normal(features)
-        return self.decoder(latents[0]).float(), self.decoder(latents[1]).float()
-
-    def loss(self, obs: Tensor, action: Tensor, next_obs: Tensor, weight: Tensor) -> tuple[Tensor, Metrics]:
-        """`weight` [B] undoes uneven replay, which would make rare events look normal."""
-        effect = (next_obs.float() - obs).permute(0, 3, 1, 2) / 255
-        controlled, normal = self.effects(obs, action)
-        normal_loss = (weight * (normal - effect).square().mean((1, 2, 3))).mean()  # Eq. 4.1
-        total_loss = F.mse_loss(controlled + normal, effect)  # Eq. 4.2
-        metrics = {"embedding/normal_loss": normal_loss, "embedding/total_loss": total_loss}
-        return total_loss + self.normal_coef * normal_loss, metrics  # Eq. 4.3
-
-
-# ---- Bonus ----
-
-
-class EpisodicBonus(nn.Module):
-    """Algorithm 2: about 1 / sqrt(how often this episode has already been near an embedding)."""
-
-    EPSILON, XI, C, MAX_SIMILARITY = 0.01, 0.008, 0.001, 8.0
-    memory: Tensor
-    age: Tensor
-    totals: Tensor
-
-    def __init__(self, num_envs: int, size: int, k: int) -> None:
-        super().__init__()
-        self.k = k
-        # Every env's latest embeddings, oldest first. Only an env's last `age` belong to its running episode.
-        self.register_buffer("memory", torch.zeros(num_envs, k, size), persistent=False)
-        self.register_buffer("age", torch.zeros(num_envs, dtype=torch.long), persistent=False)
-        self.register_buffer("totals", torch.zeros(2, dtype=torch.float64))  # sum and count behind d_m^2
-
-    def forward(self, embeddings: Tensor, done: Tensor) -> Tensor:
-        """Bonuses [N, T] of a whole rollout's embeddings [N, T, size], as if they had come one step at a time."""
-        N, T = done.shape
-        ages = self.age.new_empty(N, T)
-        for t in range(T):
-            ages[:, t] = self.age
-            self.age = (self.age + 1) * ~done[:, t]  # the step that ends an episode still belongs to it
-        memory = torch.cat([self.memory, embeddings], 1)  # [N, M, size]
-        self.memory = memory[:, -max(int(self.age.max()), self.k) :]
-
-        position = torch.arange(memory.shape[1], device=done.device)
-        steps_ago = position[-T:, None] - position  # [T, M]
-        hidden = (steps_ago < 1) | (steps_ago > ages[:, :, None])  # not there yet, or from another episode
-        closest = torch.cdist(embeddings, memory).masked_fill_(hidden, math.inf).topk(self.k, largest=False).indices
-        # cdist rounds, so measure the chosen few again: a revisit must be at distance 0.
-        neighbours = memory[torch.arange(N, device=done.device)[:, None, None], closest]  # [N, T, k, size]
-        distances = (neighbours - embeddings[:, :, None]).square().sum(3)
-
-        ready = ages >= self.k
-        sums = torch.stack([(distances.mean(2) * ready).sum(0), ready.sum(0)], 1).double().cumsum(0) + self.totals
-        self.totals = sums[-1]
-        mean_distance = (sums[:, 0] / sums[:, 1].clamp(min=1)).float().clamp(min=1e-12)  # d_m^2 at each step, [T]
-        distances = (distances / mean_distance[:, None] - self.XI).clamp(min=0)
-        similarity = (self.EPSILON / (self.EPSILON + distances)).sum(2).sqrt() + self.C
-        return torch.where(ready, (similarity <= self.MAX_SIMILARITY) / similarity, 1.0)
-
-
-class LifelongMultiplier(nn.Module):
-    """Random network distillation (section 3.3): imitating a fixed random network fails on what is rarely seen.
-
-    NGU distils frames and never scales a bonus down. We distil the embedding and divide by the mean error, so that
-    a rare push pays well and one more step across the floor pays little.
-    """
-
-    MAXIMUM = 20.0
-
-    def __init__(self, size: int, power: float) -> None:
-        super().__init__()
-        self.power = power
-        self.target, self.predictor = (Layers(nn.Linear(size, 128), relu, nn.Linear(128, 32)) for _ in range(2))
-        self.target.requires_grad_(False)
-
-    def error(self, inputs: Tensor) -> Tensor:
-        return (self.predictor(inputs).float() - self.target(inputs)).square().mean(1)
-
-    def forward(self, embeddings: Tensor, optimizer: Adam) -> Tensor:
-        """Multipliers [B] that average about 1. Then the predictor learns these embeddings [B, size]."""
-        inputs = embeddings - embeddings.mean(0)
-        inputs = inputs / (inputs.square().mean().sqrt() + 1e-8)
-        novelty = (self.error(inputs).detach() + 1e-12) ** self.power
-        for batch in inputs[torch.randperm(len(inputs), device=inputs.device)].split(256):
-            descend(optimizer, self.error(batch).mean())
-        return (novelty / novelty.mean()).clamp(max=self.MAXIMUM)
-
-
-class Replay:
-    """The latest transitions. With `balance`, rare sizes of change, such as a box converting, are drawn more often."""
-
-    def __init__(self, capacity: int, shape: tuple[int, ...], balance: float, device: torch.device) -> None:
-        self.capacity, self.shape, self.balance, self.added = capacity, shape, balance, 0
-        # obs and next_obs as `bytes`, so that equal frames can be one object: most are also the next step's obs.
-        self.frames = np.empty((2, capacity), object)
-        self.action, self.change = torch.empty(2, capacity, dtype=torch.long, device=device)
-
-    def add(self, *transitions: Tensor) -> None:
-        obs, action, next_obs = (part[-self.capacity :] for part in transitions)
-        slots = (self.added + torch.arange(len(obs), device=obs.device)) % self.capacity
-        known: dict[bytes, bytes] = {}
-        for row, frames in zip(self.frames, (obs, next_obs), strict=True):
-            copies = (frame.tobytes() for frame in frames.cpu().numpy())
-            row[slots.cpu().numpy()] = np.array([known.setdefault(frame, frame) for frame in copies], object)
-        self.action[slots] = action
-        self.change[slots] = (obs.short() - next_obs).abs().sum((1, 2, 3), dtype=torch.int32).long()
-        self.added += len(obs)
-
-    def batches(self, count: int, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """obs, action, next_obs, and weights that make a mean over the batch estimate the mean over the replay."""
-        change = self.change[: self.added]
-        priority = change.bincount()[change].float() ** -self.balance
-        weight = priority.mean() / priority
-        for i in priority.multinomial(count * size, replacement=True).split(size):
-            pixels = bytearray().join(self.frames[:, i.cpu().numpy()].flat)
-            obs, next_obs = torch.frombuffer(pixels, dtype=torch.uint8).view(2, -1, *self.shape).to(i.device)
-            yield obs, self.action[i], next_obs, weight[i]
-
-
-class Bonus(nn.Module):
-    """NGU's intrinsic reward, episodic bonus x lifelong multiplier, and the training of the networks behind it."""
-
-    def __init__(self, shape: tuple[int, ...], num_actions: int, args: Args, device: torch.device) -> None:
-        super().__init__()
-        self.args = args
-        self.embedding = Embedding(shape, num_actions, args)
-        # Memories written by other weights look novel when they are not, so the bonus reads a copy that rarely changes.
-        self.frozen = copy.deepcopy(self.embedding).eval().requires_grad_(False)
-        self.episodic = EpisodicBonus(args.num_envs, args.embedding_size, args.num_neighbours)
-        self.lifelong = LifelongMultiplier(args.embedding_size, args.lifelong_power)
-        self.replay = Replay(args.replay_size, shape, args.replay_balance, device)
-        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        adam = functools.partial(Adam, betas=(0.9, 0.99), fused=True)
-        self.embedding_optimizer = adam(self.embedding.parameters(), args.embedding_learning_rate)
-        self.lifelong_optimizer = adam(self.lifelong.predictor.parameters(), 3e-3)
-
-    def forward(self, rollout: Rollout, steps: int) -> tuple[Tensor, Metrics]:
-        """Bonuses [N, T] for a rollout that began after `steps` env steps. Then learns from that rollout."""
-        args = self.args
-        transitions = obs, action, next_obs = [x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)]
-        as_bytes = torch.cat([obs.flatten(1), action[:, None].view(torch.uint8), next_obs.flatten(1)], 1)
-        unique, back = distinct(as_bytes)
-        chunks = [self.frozen(*(x.index_select(0, i) for x in transitions)) for i in unique.split(128)]  # cache-sized
-        embeddings = torch.cat(chunks)[back]  # [N * T, size]
-        bonus = self.episodic(embeddings.unflatten(0, rollout.done.shape), rollout.done)
-        bonus *= self.lifelong(embeddings, self.lifelong_optimizer).view_as(bonus) * (steps >= args.bonus_start)
-
-        self.replay.add(*transitions)
-        self.embedding_optimizer.param_groups[0]["lr"] = args.embedding_learning_rate  # not a resumed run's old one
-        for batch in self.replay.batches(args.embedding_updates, args.embedding_batch_size):
-            loss, metrics = self.embedding.loss(*batch)
-            descend(self.embedding_optimizer, loss)
-        if steps // bonus.numel() % args.embedding_refresh == 0:
-            self.frozen.load_state_dict(self.embedding.state_dict())
-        return bonus, metrics | {"embedding/loss": loss, "bonus/mean": bonus.mean(), "bonus/max": bonus.max()}
-
-
-# ---- Rollouts and the PPO update ----
-
-
-Episode = tuple[int, float, int]  # env, return, length
-
-
-class Player:
-    """Plays the agent in the envs, and carries the frame and the LSTM's state from one rollout to the next."""
-
-    def __init__(self, agent: Agent, envs: VectorEnv, seed: list[int]) -> None:
-        self.agent, self.envs, self.device = agent, envs, next(agent.parameters()).device
-        # A single seed would give env i seed + i, and so most of their envs in common to runs 1 and 2.
-        obs, _ = envs.reset(seed=np.random.SeedSequence(seed).generate_state(envs.num_envs).tolist())
-        self.obs = torch.tensor(obs, device=self.device)
-        self.state = torch.zeros(envs.num_envs, 2, agent.lstm.hidden_size, device=self.device)
-
-    @torch.no_grad()
-    def play(self, num_steps: int) -> tuple[Rollout, list[Episode]]:
-        """A rollout, and the episodes that ended in it."""
-        steps, episodes = [], []
-        for _ in range(num_steps):
-            log_probs, value, next_state = self.agent.step(self.obs, self.state)
-            action = log_probs.exp().multinomial(1)[:, 0]
-            obs, reward, terminated, truncated, info = self.envs.step(action.cpu().numpy())
-            next_obs, done = obs.copy(), terminated | truncated
-            for env in np.flatnonzero(done).tolist():
-                next_obs[env] = info["final_obs"][env]
-                episodes.append((env, float(info["episode"]["r"][env]), int(info["episode"]["l"][env])))
-            arrays = obs, next_obs, reward.astype(np.float32), terminated, done
-            obs, next_obs, reward, terminated, done = (torch.from_numpy(x).to(self.device) for x in arrays)
-            chosen = action, log_probs.gather(1, action[:, None])[:, 0], value
-            steps.append(Rollout(self.obs, self.state, *chosen, reward, next_obs, next_state, terminated, done))
-            self.obs, self.state = obs, next_state * ~done[:, None, None]
-        return Rollout(*(torch.stack(column, 1) for column in zip(*steps, strict=True))), episodes
-
-
-@torch.no_grad()
-def bootstrap_values(agent: Agent, rollout: Rollout) -> Tensor:
-    """The value [N, T, R] of where each step led: the next step's, unless a time limit or the rollout cut it off."""
-    values = rollout.value.roll(-1, 1)
-    cut = rollout.done.clone()
-    cut[:, -1] = True
-    values[cut] = agent.step(rollout.next_obs[cut], rollout.next_state[cut])[1]
-    return values * ~rollout.terminated[:, :, None]
-
-
-def gae(rewards: Tensor, values: Tensor, next_values: Tensor, done: Tensor, gammas: Tensor, lam: float) -> Tensor:
-    """Generalised advantage estimates [N, T, R] (arXiv 1506.02438), each kind of reward under its own discount."""
-    advantages = rewards + gammas * next_values - values
-    carry = gammas * lam * ~done[:, :, None]  # nothing flows back from the next episode
-    for t in reversed(range(done.shape[1] - 1)):
-        advantages[:, t] += carry[:, t] * advantages[:, t + 1]
-    return advantages
-
-
-def ppo_loss(agent: Agent, batch: Rollout, advantages: Tensor, returns: Tensor, args: Args) -> tuple[Tensor, Metrics]:
-    """PPO's clipped loss on whole rows of a rollout, replayed from the LSTM state in which each row began."""
-    log_probs, values = agent.unroll(batch.obs, batch.done, batch.state[:, 0])
-    log_ratio = log_probs.gather(2, batch.action[:, :, None])[:, :, 0] - batch.log_prob
-    ratio = log_ratio.exp()
-    clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-    policy_loss = -torch.min(ratio * advantages, clipped * advantages).mean()
-    value_loss = 0.5 * (values - returns).square().sum(2).mean()
-    entropy = -(log_probs.exp() * log_probs).sum(2).mean()
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
-        "losses/policy_loss": policy_loss,
-        "losses/value_loss": value_loss,
-        "losses/entropy": entropy,
-        "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
-        "losses/clipfrac": (ratio != clipped).float().mean(),
-    }
+        self.weight = nn.Parameter(torch.randn(num_actions, size))
+        self.join = join
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        return self.join(features, F.embedding(action, self.weight)[:, :, None, None].to(features.dtype))
+
+
+def close_view(frames: Tensor, avatar: Tensor, radius: int) -> Tensor:
+    """The square around each frame's avatar, turned with it. Beyond the frame is black."""
+    padded = F.pad(frames, (0, 0, radius, radius, radius, radius))
+    B, H, W, _ = padded.shape
+    side = torch.arange(2 * radius + 1, device=frames.device)
+    square = W * side[:, None] + side  # its pixels' places in a flattened frame, from its corner
+    turned = torch.stack([square.rot90(turns) for turns in range(4)])
+    row, column, turns = avatar.T
+    corner = (torch.arange(B, device=frames.device) * H + row) * W + column
+    return F.embedding(corner[:, None, None] + turned[turns], padded.reshape(-1, 3))
+
+
+def run_lstm(lstm: nn.LSTM, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs for inputs [B, steps, width], and the last state."""
+    outputs, last = lstm(inputs, state.transpose(0, 1).contiguous().split(1))
+    return outputs, torch.cat(last).transpose(0, 1)
+
+
+def run_lstm_with_resets(lstm: nn.LSTM, inputs: Tensor, state: Tensor, done: Tensor) -> Tensor:
+    """nn.LSTM is much faster than a loop but cannot reset midway. So each piece of an episode gets a row of its own."""
+    T = done.shape[1]
+    starts = done.roll(1, 1)
+    starts[:, 0] = True
+    piece = starts.flatten().cumsum(0) - 1  # [N * T], the piece of each step
+    filled = torch.arange(T, device=done.device) < piece.bincount()[:, None]  # [pieces, T]
+    slots = filled.flatten().nonzero()[:, 0]
+    rows = inputs.new_zeros(filled.numel(), lstm.input_size).index_copy(0, slots, inputs.flatten(0, 1))
+    # Only an env's first piece continues from the past. The others begin an episode.
+    states = state.new_zeros(len(filled), *state.shape[1:]).index_copy(0, piece[::T], state)
+    outputs, _ = run_lstm(lstm, rows.unflatten(0, filled.shape), states)
+    return outputs.flatten(0, 1).index_select(0, slots).unflatten(0, done.shape)
+
+
+def pick(log_probs: Tensor, action: Tensor) -> Tensor:
+    return log_probs.gather(-1, action[..., None])[..., 0]
 
 
 def descend(optimizer: Adam, loss: Tensor, max_norm: float | None = None) -> None:
@@ -894,237 +679,679 @@ def descend(optimizer: Adam, loss: Tensor, max_norm: float | None = None) -> Non
     optimizer.step()
 
 
-def ppo_update(agent: Agent, optimizer: Adam, rollout: Rollout, rewards: Tensor, gammas: Tensor, args: Args) -> Metrics:
-    """Learn from rewards [N, T, R]. Each kind has its own value; the policy follows the sum of their advantages."""
-    advantages = gae(rewards, rollout.value, bootstrap_values(agent, rollout), rollout.done, gammas, args.gae_lambda)
-    returns = advantages + rollout.value
-    explained_variance = 1 - advantages.sum(2).var(correction=0) / returns.sum(2).var(correction=0)
-    advantages = advantages.sum(2)
-    if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
-    optimizer.param_groups[0]["lr"] = args.learning_rate
-    for _ in range(args.update_epochs):
-        # Shuffle envs, never steps: the LSTM needs those in order.
-        for rows in torch.randperm(args.num_envs, device=rewards.device).chunk(args.num_minibatches):
-            batch = Rollout(*(column.index_select(0, rows) for column in rollout))
-            loss, metrics = ppo_loss(agent, batch, advantages[rows], returns[rows], args)
-            descend(optimizer, loss, args.max_grad_norm)
-    return metrics | {"losses/explained_variance": explained_variance}  # the others are the last minibatch's
+def in_chunks(network: nn.Module, *inputs: Tensor) -> Tensor:
+    """network(*inputs), in pieces that fit a CPU's cache or a GPU's memory."""
+    size = 1 + 2 ** (26 if inputs[0].is_cuda else 17) // inputs[0][0].numel()
+    return torch.cat([network(*chunk) for chunk in zip(*(x.split(size) for x in inputs), strict=True)])
+
+
+# ---- Other values than the defaults, and the thesis's networks, which all large frames get ----
+
+FULL_SIZE = 84  # the side of the thesis's frames
+THESIS: dict[str, Any] = {  # its other values are our defaults too
+    "total_timesteps": 5_000_000,
+    "max_episode_steps": 10_000,
+    "num_envs": 16,
+    "num_steps": 128,
+    "learning_rate": 5e-4,
+    "anneal": False,
+    "update_epochs": 10,
+    "gamma": 0.95,
+    "norm_reward": False,
+    "norm_adv": True,
+    "gae_lambda": 0.95,
+    "barrier_share": 0.0,
+    "embed": "latent",
+    "normal_coef": 0.01,
+    "bonus_coef": 0.001,
+    "bonus_gamma": 0.95,
+    "memory_size": 10_000,
+    "lifelong_power": 0.0,
+    "embedding_learning_rate": 1e-4,
+    "embedding_updates": 128,
+    "embedding_batch_size": 512,
+    "embedding_refresh": 78,  # 10,000 steps of each env
+    "replay_size": 100_000,
+    "replay_balance": 0.0,
+}
+
+
+# Clusters is the one exception to the defaults. Any hurry pays the agent to throw boxes away and cash in the last.
+FOR_CLUSTERS: dict[str, Any] = {
+    "total_timesteps": 3_000_000,
+    "learning_rate": 3e-3,
+    "update_epochs": 2,
+    "gamma": 0.9995,
+    "gae_lambda": 0.95,
+    "norm_reward": False,
+    "ent_coef": 0.025,
+    "bonus_coef": 0.03,
+    "bonus_gamma": 0.9,
+    "lifelong_cap": 20.0,
+    "place_share": 1.0,
+}
+
+
+def is_large(shape: tuple[int, ...]) -> bool:
+    return shape[:2] == (FULL_SIZE, FULL_SIZE)
+
+
+def nature_cnn(width: int) -> list[nn.Module]:
+    convs = nn.Conv2d(3, 32, 8, 4), relu, nn.Conv2d(32, 64, 4, 2), relu, nn.Conv2d(64, 64, 3), relu
+    return [Pixels(), *convs, Flatten(), nn.Linear(64 * 7 * 7, width)]
+
+
+class LargeEncoder(nn.Module):
+    WIDTH, HIDDEN, SKIP = 512, 512, 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = Layers(*nature_cnn(512), relu)
+
+    def forward(self, obs: Tensor, avatar: Tensor) -> Tensor:
+        return self.layers(obs).float()
+
+
+class Residual(Layers):
+    def forward(self, input: Tensor) -> Tensor:
+        return input + super().forward(input)
+
+
+def large_cen(num_actions: int, size: int) -> tuple[nn.Module, ...]:
+    """CEN's layers in appendix E.1. A latent is a map of one cell."""
+
+    def conv(inputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, 64, kernel, stride, padding=min(kernel - 1, 1)), nn.BatchNorm2d(64), relu]
+
+    def branch(inputs: int) -> nn.Module:
+        return Layers(*(layer for n in (inputs, size, size) for layer in (nn.Conv2d(n, size, 1), relu)))
+
+    blocks = [Residual(*conv(64, 3), *conv(64, 1)) for _ in range(2)]
+    to_vector = Flatten(), nn.Linear(64 * 21 * 21, 128), relu, nn.Unflatten(1, (128, 1, 1))
+    encoder = Layers(Pixels(), *conv(3, 4, 2), *conv(64, 4, 2), *blocks, *to_vector)
+    layers: list[nn.Module] = []
+    for inputs, padding, extra in [(size, 1, 0), (64, 1, 0), (64, 0, 0), (64, 1, 1), (64, 1, 0)]:  # to 2, 4, 10, 21, 42
+        layers += [nn.ConvTranspose2d(inputs, 64, 4, 2, padding, extra), relu]
+    decoder = Layers(*layers, nn.ConvTranspose2d(64, 3, 4, 2, 1), nn.Tanh())
+    action_code = ActionCode(num_actions, 8, join=lambda *both: torch.cat(both, 1))
+    return encoder, branch(128 + 8), branch(128), decoder, action_code
+
+
+# ---- Environments ----
+
+CLUSTERS = """
+wwwwwwwwwwwww
+w...........w
+w..11...2.2.w
+w....1......w
+w...a.....2.w
+w.......h...w
+w....1....b.w
+w......1....w
+w........A..w
+wwwwwwwwwwwww
+"""
+LEVELS = {"clusters": CLUSTERS, "empty": re.sub("[12abh]", ".", CLUSTERS)}
+LEGEND = ".w12abhxA"  # a level's characters, in the order of the kinds of cell and of their colours
+FLOOR, WALL, BLUE_BOX, RED_BOX, BLUE_BLOCK, RED_BLOCK, SPIKE, BROKEN_BOX, AVATAR = range(9)
+COLOURS = bytes.fromhex("000000 404040 00ffff ffff00 0000ff ff0000 008000 804000 ffffff")
+PALETTE = np.frombuffer(COLOURS, np.uint8).reshape(-1, 3)
+# DoorKey with one fixed layout, by its seed. The thesis had seed 0 of an older Gym, which is now seed 25,049.
+DOORKEYS = {"doorkey": 0, "doorkey-thesis": 25_049}
+
+Step = tuple[np.ndarray, Any, Any, Any, dict[str, Any]]  # obs, reward, terminated, truncated, info
+Episode = tuple[int, float, int]  # env, return, length
+
+
+class RunError(ValueError):
+    """A problem that the user can fix. `main` reports it in one line."""
+
+
+def render(kinds: np.ndarray, full_size: bool) -> np.ndarray:
+    """Kinds [..., rows, columns] to frames: one pixel per cell, or full-size tiles on which blocks are hollow."""
+    if full_size:
+        y, x = ((np.arange(FULL_SIZE) + 0.5) * cells / FULL_SIZE for cells in kinds.shape[-2:])
+        kinds = kinds.take(y.astype(int), -2).take(x.astype(int), -1)
+        middle = np.outer(abs(y % 1 - 0.5) < 0.25, abs(x % 1 - 0.5) < 0.25)
+        kinds = np.where(middle & np.isin(kinds, (BLUE_BLOCK, RED_BLOCK)), FLOOR, kinds)
+    return PALETTE.take(kinds, 0)
+
+
+def read_level(level: str) -> np.ndarray:
+    rows = [row.strip() for row in level.strip().splitlines()]
+    if not set("".join(rows)) <= set(LEGEND) or len(set(map(len, rows))) != 1:
+        raise RunError(f"a level must be rows of equal length, of the characters {LEGEND} and no spaces")
+    grid = np.array([list(map(LEGEND.index, row)) for row in rows], np.uint8)
+    if level.count("A") != 1:
+        raise RunError("a level needs exactly one avatar, A")
+    if (grid != np.pad(grid[1:-1, 1:-1], 1, constant_values=WALL)).any():
+        raise RunError("a level needs a wall all round")
+    return grid
+
+
+class Clusters(VectorEnv):
+    """Griddly's Clusters with the thesis's sparse reward, all envs at once. Actions: stay, left, up, right, down."""
+
+    def __init__(self, level: str, num_envs: int, max_steps: int, full_size: bool) -> None:
+        grid = read_level(level)
+        self.num_envs, self.max_steps, self.full_size, self.shape = num_envs, max_steps, full_size, grid.shape
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "wall": PALETTE[WALL], "idle_action": 0}
+        self.single_observation_space = gym.spaces.Box(0, 255, render(grid, full_size).shape, np.uint8)
+        self.single_action_space = gym.spaces.Discrete(5)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self.start = grid.ravel()  # boards are flat, so a cell is one index and a move is one offset
+        self.moves = np.array([0, -1, -grid.shape[1], 1, grid.shape[1]])
+        self.ring = np.pad(np.zeros_like(grid[2:-2, 2:-2], bool), 2, constant_values=True).ravel()
+
+    def observe(self) -> tuple[np.ndarray, dict[str, Any]]:
+        row, column = np.unravel_index((self.boards == AVATAR).argmax(1), self.shape)
+        frames = render(self.boards.reshape(-1, *self.shape), self.full_size)
+        return frames, {"avatar": np.stack([row, column, 0 * row], 1)}
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        self.boards = np.tile(self.start, (self.num_envs, 1))
+        self.steps = np.zeros(self.num_envs, int)
+        return self.observe()
+
+    def step(self, actions: np.ndarray) -> Step:
+        reward, terminated = clusters_rules(self.boards, self.moves[actions], self.start, self.ring)
+        self.steps += 1
+        truncated = ~terminated & (self.steps >= self.max_steps)
+        done = terminated | truncated
+        final_obs, final_info = self.observe()
+        self.boards[done], self.steps[done] = self.start, 0
+        obs, info = self.observe()
+        return obs, reward, terminated, truncated, info | {"final_obs": final_obs, "final_info": final_info}
+
+
+def clusters_rules(boards: np.ndarray, move: np.ndarray, start: np.ndarray, ring: np.ndarray) -> tuple[Any, Any]:
+    """Make one move on each of the flat boards, in place. Returns the rewards, and which games are over."""
+    env = np.arange(len(boards))
+    here = (boards == AVATAR).argmax(1)
+    ahead = here + move
+    beyond = (ahead + move) % len(start)  # it wraps only behind a wall
+    kind, behind = boards[env, ahead], boards[env, beyond]
+    block = kind + (BLUE_BLOCK - BLUE_BOX)  # what a box ahead would become
+
+    pushes = (kind == BLUE_BOX) | (kind == RED_BOX)
+    slides = pushes & (behind == FLOOR)
+    converts = pushes & (behind == block)
+    breaks = pushes & (behind == SPIKE)
+    lost = slides & ring[beyond]
+    walks = slides | (kind == FLOOR)
+    dies = kind == SPIKE
+    boards[env, beyond] = np.where(slides & ~lost, kind, behind)
+    boards[env, ahead] = np.where(walks, AVATAR, np.where(converts, block, np.where(breaks, BROKEN_BOX, kind)))
+    boards[env, here] = np.where(walks | dies, FLOOR, AVATAR)
+
+    reward = 0.0 - (dies | breaks) - 0.01 * lost
+    for i in np.flatnonzero(converts):
+        if kind[i] not in boards[i]:  # the last box of a colour pays for all that were converted
+            reward[i] = np.sum(boards[i] == block[i]) - np.sum(start == block[i])
+    boxes_left = ((boards == BLUE_BOX) | (boards == RED_BOX)).any(1)
+    return reward, dies | breaks | ((converts | lost) & ~boxes_left)
+
+
+class Frames(gym.Wrapper):
+    """Grey or RGB bytes as frames: small ones as they are, large ones at full size. Of the info, "avatar" stays."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__(env)
+        self.layout = DOORKEYS.get(args.env_id)
+        self.full_size = False
+        frame, info = self.reset(seed=0)
+        self.is_small = frame.size <= 32 * 32 * 3 or "avatar" in info
+        self.full_size = args.preset == "thesis" or not self.is_small
+        shape = (FULL_SIZE, FULL_SIZE, 3) if self.full_size else frame.shape
+        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+
+    def convert(self, image: Any, info: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
+        if self.full_size:
+            method = cv2.INTER_NEAREST_EXACT if self.is_small else cv2.INTER_AREA
+            image = cv2.resize(image, (FULL_SIZE, FULL_SIZE), interpolation=method)
+        frame = image.copy() if image.shape[2:] == (3,) else np.dstack([image] * 3)  # the env may reuse its array
+        return frame, {"avatar": np.array(info["avatar"])} if "avatar" in info else {}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        return self.convert(*self.env.reset(seed=seed if self.layout is None else self.layout))
+
+    def step(self, action: int) -> Step:
+        obs, *outcome, info = self.env.step(int(action))
+        frame, info = self.convert(obs, info)
+        return frame, *outcome, info
+
+
+class MiniGridFrames(Frames):
+    """MiniGrid or BabyAI at one pixel per cell, above a row that spells the mission if that can vary."""
+
+    cells: list[Any] = []
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        self.world: Any = env.unwrapped
+        self.args = args
+        is_babyai = isinstance(self.world, RoomGridLevel)
+        self.shows_mission = is_babyai or self.world.observation_space["mission"].ordered_placeholders
+        super().__init__(env, args)
+        if not args.first_person:
+            self.metadata = env.metadata | {"wall": self.draw(np.array([2, 5, 0])), "idle_action": 6}  # for distractors
+
+    def draw(self, codes: np.ndarray) -> np.ndarray:
+        """MiniGrid numbers a cell's type, colour and state. They become red, green and blue, with empty cells black."""
+        return ((codes - [1, 0, 0]) * [29, 45, 101]).astype(np.uint8)
+
+    def whole_grid(self) -> tuple[np.ndarray, dict[str, Any]]:
+        world = self.world
+        cells = [cell and cell.encode() for cell in world.grid.grid]
+        if cells != self.cells:  # most steps move only the avatar
+            self.cells = cells
+            codes = b"".join([bytes(cell) if cell else b"\1\0\0" for cell in cells])
+            self.room = self.draw(np.frombuffer(codes, np.uint8).reshape(-1, world.width, 3))
+        frame = self.room.copy()
+        column, row = world.agent_pos
+        kind, colour, _ = world.carrying.encode() if world.carrying and self.args.preset == "fast" else (0, 0, 0)
+        frame[row, column] = [(255 - shade) % 256 for shade in (21 * kind, 21 * colour, 40 * world.agent_dir)]
+        return frame, {"avatar": (row, column, world.agent_dir)}
+
+    def convert(self, image: Any, info: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
+        frame, info = (self.draw(image["image"].swapaxes(0, 1)), {}) if self.args.first_person else self.whole_grid()
+        if self.shows_mission:
+            frame = np.concatenate([frame, sentence_row(self.world.mission, frame.shape[1])])
+        return super().convert(frame, info)
+
+    def reset(self, **given: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        with contextlib.redirect_stdout(None):  # BabyAI prints every level that it rejects
+            return super().reset(**given)
+
+
+@functools.lru_cache(1024)
+def sentence_row(sentence: str, width: int) -> np.ndarray:
+    """A row of pixels with a colour for each word. A long sentence wraps round, and its colours add up."""
+    row = np.zeros((1, width, 3), np.uint8)
+    for i, word in enumerate(sentence.split()):
+        row[0, i % width] += np.frombuffer(zlib.crc32(word.encode()).to_bytes(4), np.uint8, 3)
+    return row
+
+
+def adapters(reason: str) -> Any:
+    """The package cen_envs, which only some environments need."""
+    if not importlib.util.find_spec("cen_envs"):
+        raise RunError(f"{reason}: copy the folder cen_envs/ beside this script")
+    return importlib.import_module("cen_envs")
+
+
+def make_env(args: Args) -> gym.Env:
+    env_id = "MiniGrid-DoorKey-16x16-v0" if args.env_id in DOORKEYS else args.env_id
+    try:
+        if os.path.isabs(env_id):  # Gymnasium would take what is before a colon for a module
+            raise gym.error.Error("It is a file.")
+        env: Any = gym.make(env_id, disable_env_checker=True)
+    except gym.error.Error as error:
+        env = adapters(f"{error} For Atari and Griddly").make(env_id, [*LEVELS, *DOORKEYS], error)
+    world, space, actions = env.unwrapped, env.observation_space, env.action_space
+    is_wrapped = env.has_wrapper_attr("observation") or space is not world.observation_space
+    if args.old_frames:
+        env = adapters("this run is of format 1").format1.frames(env, DOORKEYS.get(args.env_id), args.preset)
+    elif getattr(type(world), "gen_obs", None) is MiniGridEnv.gen_obs and not is_wrapped:
+        if env.env is world and type(world).__module__.startswith("minigrid.") and not args.first_person:
+            world.gen_obs = dict  # a third of a step's time, and MiniGrid's own tasks never read it
+        env = MiniGridFrames(env, args)
+    elif args.first_person:
+        raise RunError("--first-person is for MiniGrid's own observations")
+    else:
+        is_image = space.dtype == np.uint8 and len(space.shape) > 1 and space.shape[2:] in [(), (1,), (3,)]
+        is_numbered = isinstance(actions, gym.spaces.Discrete) and actions.start == 0
+        if not is_image or not is_numbered or hasattr(world, "ale"):
+            env = adapters("this environment needs an adapter").adapt(env)
+        env = Frames(env, args)
+    return gym.wrappers.TimeLimit(env, args.max_episode_steps or env.metadata.get("max_episode_steps", 10_000))
+
+
+def make_envs(args: Args) -> VectorEnv:
+    """An env whose episode ends restarts in the same step, and leaves its last frame in info["final_obs"]."""
+    envs: Any
+    if args.env_id in LEVELS:
+        envs = Clusters(LEVELS[args.env_id], args.num_envs, args.max_episode_steps or 250, args.preset == "thesis")
+    else:
+        with blaming(f"--env-id {args.env_id}", RunError, ImportError, gym.error.Error):
+            envs = SyncVectorEnv([lambda: make_env(args)] * args.num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+    if args.distractor != "none":
+        envs = adapters("for --distractor").distract(envs, args.distractor)
+    envs = RecordEpisodeStatistics(envs)
+    return ClipReward(envs, -1, 1) if envs.metadata.get("clip_rewards") else envs  # the statistics keep true scores
+
+
+class TensorEnvs(contextlib.ExitStack):
+    """The envs as `Player` needs them. `obs` and `avatar` are what to act on next."""
+
+    def __init__(self, args: Args, *seed: int) -> None:
+        super().__init__()
+        self.envs, self.device = make_envs(args), device_of(args)
+        self.callback(self.envs.close)
+        self.episodes: list[Episode] = []  # that have ended
+        # A single seed would give env i seed + i, and so most of their envs in common to runs 1 and 2.
+        seeds: Any = np.random.SeedSequence([args.seed, *seed]).generate_state(args.num_envs).tolist()
+        self.look(*self.envs.reset(seed=seeds))
+
+    def look(self, obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
+        avatar = info.get("avatar", np.zeros((len(obs), 3), int))
+        if avatar.shape[1:] != (3,) or avatar.dtype.kind != "i" or (avatar % [*obs.shape[1:3], 4] != avatar).any():
+            raise RunError('info["avatar"] must be three integers: a row and a column of the frame, and 0 to 3 turns')
+        self.obs, self.avatar = (torch.tensor(x, device=self.device) for x in (obs, avatar))
+        return avatar
+
+    def step(self, action: Tensor) -> list[Tensor]:
+        """next_obs, next_avatar, reward, terminated and done, as in `Rollout`."""
+        obs, reward, terminated, truncated, info = self.envs.step(action.cpu().numpy())
+        if not np.isfinite(reward).all():
+            raise RunError("the environment gave a reward that is NaN or infinite")
+        avatar, done = self.look(obs, info), terminated | truncated
+        for env in np.flatnonzero(done):
+            obs[env] = info["final_obs"][env]
+            avatar[env] = info["final_info"].get("avatar", avatar)[env]
+            self.episodes.append((env, float(info["episode"]["r"][env]), info["episode"]["l"][env]))
+        return [torch.as_tensor(x, device=self.device) for x in (obs, avatar, np.float32(reward), terminated, done)]
+
+    def take_episodes(self) -> list[Episode]:
+        episodes, self.episodes = self.episodes, []
+        return episodes
 
 
 # ---- Saved runs ----
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METHOD = "ppo_lstm_ngu_cen"  # a checkpoint opens only in a script of the same method
+# What a run of format 1 did, in flags that it did not have.
+FORMAT_1 = {"old_frames": True, "norm_reward": False, "barrier_share": 0.0, "embed": "latent", "lifelong_cap": 20.0}
 
 
-@dataclass
-class Progress:
-    steps: int = 0
-    wall_seconds: float = 0.0
-    sps: float | None = None
-    returns: list[float] = field(default_factory=list)  # of the last 100 episodes
-
-    @property
-    def final_return(self) -> float | None:
-        return float(np.mean(self.returns)) if self.returns else None
-
-
-def check_finite(parts: dict[str, Any]) -> None:
-    """A loss that was NaN even once leaves NaN in the weights."""
-    weights = [weight for part in parts.values() if isinstance(part, nn.Module) for weight in part.parameters()]
-    if not nn.utils.get_total_norm(weights).isfinite():
-        raise RunError("the loss turned NaN or infinite; the last good checkpoint is kept")
-
-
-def save_run(folder: Path, args: Args, parts: dict[str, Any], progress: Progress) -> None:
-    """Write the checkpoint and the summary. Each replaces the old one only once it is wholly on disk."""
-    check_finite(parts)
-    header = {"format_version": FORMAT_VERSION, "method": METHOD, "args": asdict(args)}
-    states = {name: part.state_dict() for name, part in parts.items()}
-    torch.save(header | states | {"progress": asdict(progress)}, checkpoint := io.BytesIO())
-    summary = header | {name: getattr(progress, name) for name in ("wall_seconds", "steps", "sps", "final_return")}
-    summary["versions"] = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "minigrid")}
-    summary["device"] = next(parts["agent"].parameters()).device.type
-    summary["bfloat16"] = BFLOAT16 and summary["device"] == "cpu"
-    files = {"checkpoint.pt": checkpoint.getvalue(), "summary.json": json.dumps(summary, indent=2).encode()}
-    for name, data in files.items():
-        with open(folder / "saving.tmp", "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, folder / name)
-
-
-def load_checkpoint(folder: str) -> dict[str, Any]:
-    path = Path(folder, "checkpoint.pt")
-    if not path.is_file():
-        raise RunError(f"there is no checkpoint at {path}")
+@contextlib.contextmanager
+def blaming(cause: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn errors of these kinds into one line that begins with their cause."""
     try:
+        yield
+    except kinds as error:
+        raise RunError(f"{cause}: {error}") from error
+
+
+def load_checkpoint(folder: str | Path) -> dict[str, Any]:
+    path = Path(folder, "checkpoint.pt")
+    with blaming(f"there is no checkpoint at {path}, or it is damaged", Exception):  # bad bytes can raise anything
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version, method = checkpoint["format_version"], checkpoint["method"]
-    except Exception as error:  # damaged bytes can raise almost anything
-        raise RunError(f"{path} is damaged or not a checkpoint ({type(error).__name__})") from error
-    if (version, method) != (FORMAT_VERSION, METHOD):
-        raise RunError(f"{path} is format {version} of {method}; this script reads {FORMAT_VERSION} of {METHOD}")
+    if version > FORMAT_VERSION or method != METHOD:
+        raise RunError(f"{path} is format {version} of {method}; this script reads up to {FORMAT_VERSION} of {METHOD}")
+    if version == 1:
+        limit = checkpoint["args"]["max_episode_steps"] or (250 if checkpoint["args"]["env_id"] in LEVELS else 10_000)
+        checkpoint["args"] |= FORMAT_1 | {"memory_size": limit}
+    checkpoint["args"] = {name: value for name, value in checkpoint["args"].items() if hasattr(Args, name)}
     return checkpoint
 
 
-def restore(folder: str, parts: dict[str, Any]) -> Progress:
+def upgrade(checkpoint: dict[str, Any], parts: dict[str, Any]) -> None:
+    """Format 1's weights as today's, for the same outputs. Adam's averages, and the multiplier, start afresh."""
+    agent, weights = parts["agent"], list(checkpoint["agent"].values())  # in today's order, under other names
+    if isinstance(agent.encoder, Encoder):
+        shades = torch.arange(1, Shades.COUNT + 1) / Shades.COUNT  # a pixel is the sum of its shades, so weighted
+        weights[0] = torch.kron(weights[0].contiguous(), shades.view(1, -1, 1, 1))
+        weights[4:6] = [16 * weight for weight in weights[4:6]]  # the whole frame
+        weights[12:12] = [0 * weight for weight in agent.encoder.counts.parameters()]
+        del checkpoint["optimizer"]
+    checkpoint["agent"] = dict(zip(agent.state_dict(), weights, strict=True))
+    if "bonus" in parts:
+        checkpoint["bonus"] = {
+            name: checkpoint["bonus"].get(name, x) for name, x in parts["bonus"].state_dict().items()
+        }
+
+
+def restore(folder: str | Path, args: Args, parts: dict[str, Any]) -> dict[str, Any]:
+    """Load the saved parts, and return the run's progress."""
     checkpoint = load_checkpoint(folder)
-    try:
-        for name, part in parts.items():
-            part.load_state_dict(checkpoint[name])
-    except RuntimeError as error:
-        raise RunError(f"the networks saved in {folder} do not fit these flags: {error}") from error
-    return Progress(**checkpoint["progress"])
+    saved = Args(**checkpoint["args"])
+    if os.path.isabs(saved.env_id) and os.path.isfile(args.env_id) and not os.path.exists(saved.env_id):
+        saved.env_id = args.env_id  # the game's file has moved
+    for name in ("env_id", "preset", "first_person", "old_frames", "embed"):
+        if getattr(args, name, None) != getattr(saved, name, None):
+            raise RunError(f"{flag(name)} cannot change: the saved run has {getattr(saved, name)}")
+    with blaming(f"the networks saved in {folder} do not fit these flags", RuntimeError, ValueError):
+        if checkpoint["format_version"] == 1:
+            upgrade(checkpoint, parts)
+        for name in parts.keys() & checkpoint.keys():
+            parts[name].load_state_dict(checkpoint[name])
+    return checkpoint["progress"]
 
 
 def new_run_folder(args: Args) -> Path:
     name = f"{args.env_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
     folder = Path(args.run_dir) if args.run_dir else Path("runs", re.sub(r"[^\w.-]+", "-", name).lstrip("-.")[-200:])
     folder.mkdir(parents=True, exist_ok=True)
-    if any(path.name != "saving.tmp" for path in folder.iterdir()):
+    if any(path.name not in ("saving.tmp", "lock") for path in folder.iterdir()):
         raise RunError(f"{folder} is not empty; choose another --run-dir")
     return folder
 
 
-# ---- Training and evaluation ----
+class Run(contextlib.AbstractContextManager):
+    """A run's folder: its curves, checkpoints and summary. It saves when training ends or is interrupted."""
+
+    def __init__(self, args: Args, parts: dict[str, Any], shape: tuple[int, ...]) -> None:
+        self.args, self.parts = args, parts
+        self.rollout_size = args.num_envs * args.num_steps
+        self.total = args.total_timesteps // self.rollout_size * self.rollout_size
+        with contextlib.ExitStack() as opened, blaming("cannot use the run's folder", OSError):
+            self.folder = Path(args.resume) if args.resume else new_run_folder(args)
+            with blaming(f"another process is training in {self.folder}", filelock.Timeout):
+                opened.enter_context(filelock.FileLock(self.folder / "lock", timeout=0))
+            progress = restore(self.folder, args, parts) if args.resume else {}
+            self.steps, self.wall_seconds = progress.get("steps", 0), progress.get("wall_seconds", 0.0)
+            self.sps = progress.get("sps")
+            self.returns = np.resize(progress.get("returns", []), args.num_envs)  # each env's latest, at first 0
+            self.save()
+            # purge_step hides what a killed run logged after its last checkpoint, so the curve stays one line.
+            self.writer = opened.enter_context(SummaryWriter(str(self.folder), purge_step=self.steps + 1))
+            if args.track:
+                names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": self.folder.name}
+                wandb = importlib.import_module("wandb")
+                self.tracker = opened.enter_context(wandb.init(dir=self.folder, config=vars(args), **names))
+            self.opened = opened.pop_all()  # an error before this line closes them
+        flags = " ".join(f"{name}={value}" for name, value in vars(args).items() if value is not None)
+        print(f"Training on {device_of(args)}, with frames of {shape}. Flags: {flags}", flush=True)
+        self.bar = tqdm(total=self.total, initial=self.steps, unit="step", unit_scale=True)
+        self.ticks = [time.perf_counter()]  # when training began, and when each rollout ended
+
+    def record(self, episodes: list[Episode], metrics: Metrics) -> None:
+        """Count one rollout, and add a point to each curve."""
+        self.check_finite()
+        self.ticks.append(now := time.perf_counter())
+        self.steps += self.rollout_size
+        self.wall_seconds += now - self.ticks[-2]
+        timed = max(len(self.ticks) - 2, 1)  # the first rollout is slower, and counts only while it is alone
+        self.sps = timed * self.rollout_size / (now - self.ticks[-1 - timed])
+        for env, total, _ in episodes:
+            self.returns[env] = total
+        if episodes:
+            _, metrics["charts/episodic_return"], metrics["charts/episodic_length"] = np.mean(episodes, 0)
+        metrics |= {"charts/recent_return": self.returns.mean(), "charts/SPS": self.sps}
+        scalars = {tag: torch.as_tensor(x).item() for tag, x in metrics.items() if np.ndim(x) == 0}
+        for tag, value in scalars.items():
+            self.writer.add_scalar(tag, value, self.steps)
+        if self.args.track:
+            self.tracker.log(scalars | {"global_step": self.steps})
+        self.bar.set_postfix({"return": self.returns.mean()}, refresh=False)
+        self.bar.update(self.rollout_size)
+        if now - self.last_save >= self.args.checkpoint_seconds or self.steps >= self.total:
+            for tag in metrics.keys() - scalars.keys():
+                pictures = F.interpolate(metrics[tag][:8].detach(), scale_factor=1 + 128 // max(metrics[tag].shape[2:]))
+                self.writer.add_images(tag, F.pad(pictures.clamp(0, 1), (2, 2), value=1), self.steps)
+            self.writer.flush()
+            self.save()
+
+    def check_finite(self) -> None:
+        """A loss that was NaN even once leaves NaN in the weights."""
+        weights = [x for part in self.parts.values() if isinstance(part, nn.Module) for x in part.parameters()]
+        if not nn.utils.get_total_norm(weights).isfinite():
+            raise RunError("the loss turned NaN or infinite; the last good checkpoint is kept")
+
+    def save(self, final_returns: Sequence[float] = ()) -> None:
+        self.check_finite()
+        header = {"format_version": FORMAT_VERSION, "method": METHOD, "args": vars(self.args)}
+        progress = {"steps": self.steps, "wall_seconds": self.wall_seconds, "sps": self.sps}
+        states = {name: part.state_dict() for name, part in self.parts.items()}
+        with replacing(self.folder / "checkpoint.pt") as file:
+            torch.save(header | states | {"progress": progress | {"returns": self.returns.tolist()}}, file)
+        results = {
+            "final_return": np.mean(final_returns) if final_returns else None,
+            "final_episodes": len(final_returns),
+            "versions": {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "minigrid")},
+            "device": device_of(self.args).type,
+            "bfloat16": BFLOAT16 and device_of(self.args).type == "cpu",
+        }
+        with replacing(self.folder / "summary.json") as file:
+            file.write(json.dumps(header | progress | results, indent=2).encode())
+        self.last_save = time.perf_counter()
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        self.bar.close()
+        with self.opened:
+            if error is KeyboardInterrupt:
+                self.save()
+                print(f"Stopped at step {self.steps:,}. Continue with --resume {shlex.quote(str(self.folder))}")
+            elif error is None:
+                print(f"{self.steps:,} steps in {self.wall_seconds:.0f} s. The run is in {self.folder}")
+                self.save(evaluate(self.args, self.folder))
 
 
-NUM_REWARDS = 2  # the environment's and the bonus
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Any]:
+    """A file that takes the place of `path` only once it is wholly on disk."""
+    with blaming(f"cannot save {path}", OSError, RuntimeError):
+        with open(path.with_name("saving.tmp"), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, path)
 
 
-def gigabytes_needed(args: Args, shape: tuple[int, ...]) -> float:
-    """A rough upper bound on the buffers, so that a slip of a zero is refused and does not freeze the machine."""
-    steps, frame = args.num_envs * args.num_steps, max(math.prod(shape), 3 * (2 * args.view_radius + 1) ** 2)
-    size: float = steps * (7 * frame + 2_000) + 10_000 * frame  # a rollout and its copies; the networks
-    size += steps // args.num_minibatches * (20 * frame + 30_000)  # the layers' outputs for a minibatch
-    size += args.replay_size * (1.1 * frame + 70) + 250 * args.embedding_batch_size * frame
-    memories = episode_limit(args) + args.num_steps + args.num_neighbours
-    size += (6 * steps + 12 * args.num_envs * args.embedding_size) * memories  # distances, and the memory itself
-    return size / 1e9
-
-
-def set_up(args: Args) -> tuple[VectorEnv, Agent, tuple[int, ...], int]:
-    """The envs, a fresh agent, the shape of a frame and the number of actions."""
-    probe: Any = make_envs(replace(args, num_envs=1))
-    shape, num_actions = probe.single_observation_space.shape, int(probe.single_action_space.n)
-    probe.close()
-    if (needed := gigabytes_needed(args, shape)) > args.memory_limit_gb:
-        raise RunError(f"these sizes need about {needed:,.1f} GB, over --memory-limit-gb {args.memory_limit_gb:g}")
-    torch.manual_seed(args.seed)
-    torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
-    torch.empty(30 << 20, dtype=torch.uint8)  # once glibc has freed a block this big, it reuses smaller ones' pages
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    return make_envs(args), Agent(shape, num_actions, NUM_REWARDS, args.view_radius).to(device), shape, num_actions
-
-
-def log(writer: SummaryWriter, progress: Progress, episodes: list[Episode], scalars: dict[str, Any]) -> None:
-    """One point on each curve. The episodes that ended in a rollout are averaged."""
-    if episodes:
-        _, returns, lengths = zip(*episodes, strict=True)
-        progress.returns = [*progress.returns, *returns][-100:]
-        scalars = scalars | {"charts/episodic_return": np.mean(returns), "charts/episodic_length": np.mean(lengths)}
-        scalars["charts/recent_return"] = progress.final_return
-    for tag, value in (scalars | {"charts/SPS": progress.sps}).items():
-        writer.add_scalar(tag, value, progress.steps)
-
-
-def train(args: Args) -> Path:
-    """Train until `total_timesteps` or Ctrl-C, and return the run's folder."""
-    envs, agent, shape, num_actions = set_up(args)
-    device = next(agent.parameters()).device
-    optimizer = Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-    parts: dict[str, Any] = {"agent": agent, "optimizer": optimizer}  # what a checkpoint holds
-    bonus = Bonus(shape, num_actions, args, device)
-    parts |= {"bonus": bonus, "embedding_adam": bonus.embedding_optimizer, "lifelong_adam": bonus.lifelong_optimizer}
-    gammas = torch.tensor([args.gamma, args.bonus_gamma], device=device)
-    progress = restore(args.resume, parts) if args.resume else Progress()
-    player = Player(agent, envs, [args.seed, progress.steps])
-    folder = Path(args.resume) if args.resume else new_run_folder(args)
-    save_run(folder, args, parts, progress)
-    if args.track:
-        import wandb
-
-        wandb.init(project="cen", name=folder.name, dir=folder, config=asdict(args), sync_tensorboard=True)
-    # purge_step hides what a killed run logged after its last checkpoint, so the curve stays one line.
-    writer = SummaryWriter(str(folder), purge_step=progress.steps + 1 if args.resume else None)
-
-    batch_size = args.num_envs * args.num_steps
-    total = args.total_timesteps // batch_size * batch_size
-    bar = tqdm(total=total, initial=progress.steps, unit="step", unit_scale=True, mininterval=0.5)
-    last_tick = last_save = time.perf_counter()
-    warm: tuple[int, float] | None = None  # steps and time after the first, slower, iteration
-    with contextlib.closing(envs), writer, bar:
-        try:
-            while progress.steps < total:
-                left = 1 - progress.steps / total if args.anneal else 1.0
-                annealed = replace(args, learning_rate=left * args.learning_rate, ent_coef=left * args.ent_coef)
-                rollout, episodes = player.play(args.num_steps)
-                intrinsic, metrics = bonus(rollout, progress.steps)
-                # Eq. 4.4, with the two terms kept apart until each has its advantage.
-                rewards = torch.stack([rollout.reward, left * args.bonus_coef * intrinsic], 2)
-                metrics |= ppo_update(agent, optimizer, rollout, rewards, gammas, annealed)
-                check_finite(parts)
-
-                now = time.perf_counter()
-                progress.steps += batch_size
-                progress.wall_seconds += now - last_tick
-                progress.sps = (progress.steps - warm[0]) / (now - warm[1]) if warm else batch_size / (now - last_tick)
-                last_tick, warm = now, warm or (progress.steps, now)
-                log(writer, progress, episodes, metrics | {"charts/learning_rate": annealed.learning_rate})
-                bar.set_postfix({"return": progress.final_return}, refresh=False)
-                bar.update(batch_size)
-                if now - last_save >= args.checkpoint_seconds or progress.steps >= total:
-                    writer.flush()
-                    save_run(folder, args, parts, progress)
-                    last_save = now
-        except KeyboardInterrupt:
-            save_run(folder, args, parts, progress)
-            bar.close()
-            print(f"Stopped at step {progress.steps:,}. Continue with --resume {shlex.quote(str(folder))}")
-            raise
-    result = f"{progress.final_return:.2f}" if progress.returns else "none, as no episode ended"
-    print(f"{progress.steps:,} steps in {progress.wall_seconds:.0f} s. Final return: {result}")
-    print(f"The checkpoint, summary.json and TensorBoard curves are in {folder}")
-    return folder
-
-
-def evaluate(args: Args, folder: str) -> list[float]:
+def evaluate(args: Args, folder: str | Path) -> list[float]:
     """The return of each env's first episode. The first N episodes to end would favour short ones."""
-    envs, agent, shape, _ = set_up(args)
-    steps = restore(folder, {"agent": agent}).steps
-    player = Player(agent, envs, [args.seed, steps, 1])  # other env seeds than training's
-    first_returns: dict[int, float] = {}
-    frames = [player.obs[0].cpu().numpy()]
-    with contextlib.closing(envs), tqdm(unit="step", leave=False, delay=1) as bar:
-        while len(first_returns) < args.num_envs:
-            rollout, episodes = player.play(1)
-            bar.update(args.num_envs)
-            if args.capture_video and 0 not in first_returns:
-                frames.append(rollout.next_obs[0, 0].cpu().numpy().copy())
-            first_returns = {env: total for env, total, _ in episodes} | first_returns
-    returns = list(first_returns.values())
-    print(f"{len(returns)} episodes: mean return {np.mean(returns):.2f}, from {min(returns):.2f} to {max(returns):.2f}")
+    agent, shape, *_ = set_up(args, len(load_checkpoint(folder)["agent"]["critic.bias"]))
+    steps = restore(folder, args, {"agent": agent})["steps"]
+    first: dict[int, float] = {}
+    with TensorEnvs(args, steps, 1) as envs:  # other seeds than training's
+        player = Player(agent, envs)
+        frames = [envs.obs[0].cpu()]
+        while len(first) < args.num_envs:
+            step = player.play(1)
+            if args.capture_video and 0 not in first:
+                frames.append(step.next_obs[0, 0].cpu().clone())
+            first = {env: total for env, total, _ in envs.take_episodes()} | first
+    returns = list(first.values())
+    span = f"from {min(returns):.2f} to {max(returns):.2f}"
+    print(f"Final return: {np.mean(returns):.2f}, the mean of {len(returns)} episodes {span}")
     if args.capture_video:
         path = Path(folder, f"video-{datetime.now():%Y%m%d-%H%M%S-%f}.mp4").absolute()
-        zoom = 2 * math.ceil(240 / min(shape[:2]))  # even, as the codec requires
+        zoom = 2 * math.ceil(312 / max(shape[:2]))  # even, as the codec requires
         with imageio.get_writer(path, fps=10, macro_block_size=2) as video:
             for frame in frames:
-                video.append_data(frame.repeat(zoom, 0).repeat(zoom, 1))
+                video.append_data(frame.numpy().repeat(zoom, 0).repeat(zoom, 1))
         print(f"The video is {path}")
     return returns
 
 
+# ---- The command line ----
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def with_preset(given: dict[str, Any]) -> dict[str, Any]:
+    """The value of every flag: as given, or else the preset's, or else the default."""
+    defaults = {field.name: field.default for field in fields(Args)}
+    if unknown := given.keys() - defaults.keys():
+        raise TypeError(f"Args has no {', '.join(unknown)}")
+    if given.get("preset") == "thesis":
+        return defaults | THESIS | given
+    return defaults | (FOR_CLUSTERS if (defaults | given)["env_id"] in LEVELS else {}) | given
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """Parse twice: once to learn where the defaults come from (a preset or a saved run), then over those defaults."""
+    argv = sys.argv[1:] if argv is None else argv
+    args = tyro.cli(Args, args=[word for word in argv if word not in ("-h", "--help")])
+    folders = [folder for folder in (args.run_dir, args.resume, args.evaluate) if folder is not None]
+    if len(folders) > 1 or "" in folders:
+        raise RunError("give one folder, to only one of --run-dir, --resume and --evaluate")
+    defaults = Args(env_id=args.env_id, preset=args.preset)
+    if saved := args.resume or args.evaluate:
+        defaults = Args(**load_checkpoint(saved)["args"] | {"run_dir": saved, "resume": None})
+    args = tyro.cli(Args, args=argv, default=defaults)
+    if os.path.isfile(args.env_id) and Path(args.env_id).suffix:
+        args.env_id = os.path.abspath(args.env_id)  # so that the run resumes from any folder
+    return args
+
+
+def check(args: Args) -> None:
+    for field in fields(args):
+        value, limits = getattr(args, field.name), getattr(field.type, "__metadata__", ())
+        if len(limits) == 2 and value is not None and not limits[0] <= value <= limits[1]:  # NaN fails this too
+            raise RunError(f"{flag(field.name)} must be from {limits[0]} to {limits[1]:g}, not {value}")
+    if args.first_person and args.env_id in LEVELS:
+        raise RunError("--first-person is for MiniGrid")
+    if args.distractor != "none" and args.preset == "thesis":
+        raise RunError("--distractor needs the fast preset's frames")
+    if args.evaluate:
+        return
+    if args.num_envs % args.num_minibatches:
+        raise RunError(f"--num-minibatches {args.num_minibatches} must divide --num-envs {args.num_envs}")
+    if args.total_timesteps < args.num_envs * args.num_steps:
+        raise RunError(f"--total-timesteps must cover one rollout of {args.num_envs * args.num_steps} steps")
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise RunError("--track needs Weights & Biases: pip install wandb")
+
+
+def gigabytes_needed(args: Args, frame_bytes: int) -> float:
+    """A rough upper bound on the buffers, so that a slip of a zero is refused and does not freeze the machine."""
+    size = args.num_envs * args.num_steps * (12 * frame_bytes + 100 * args.view_radius**2 + 10_000)  # a rollout
+    size += (2 * args.replay_size + 250 * args.embedding_batch_size) * frame_bytes
+    size += 8 * args.num_envs * args.memory_size * args.embedding_size
+    return size / 1e9
+
+
+def device_of(args: Args) -> torch.device:
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+def set_up(args: Args, num_rewards: int) -> tuple[Agent, tuple[int, ...], int, torch.device]:
+    """Check the flags and seed everything. Returns a new agent, a frame's shape, the number of actions, the device."""
+    check(args)
+    random.seed(args.seed)
+    np.random.seed(args.seed % 2**32)
+    torch.manual_seed(args.seed)
+    probe: Any = make_envs(replace(args, num_envs=1))
+    obs, info = probe.reset(seed=0)
+    probe.close()
+    shape, num_actions, device = obs.shape[1:], int(probe.single_action_space.n), device_of(args)
+    if (needed := gigabytes_needed(args, obs.size)) > args.memory_limit_gb:
+        raise RunError(f"these sizes need about {needed:,.1f} GB, over --memory-limit-gb {args.memory_limit_gb:g}")
+    if not is_large(shape) and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # on small networks, more threads only wait for each other
+    torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
+    torch.empty(30 << 20, dtype=torch.uint8)  # once glibc has freed a block this big, it reuses smaller ones' pages
+    encoder = LargeEncoder() if is_large(shape) else Encoder(shape, args.view_radius if "avatar" in info else None)
+    return Agent(encoder, num_actions, num_rewards).to(device), shape, num_actions, device
+
+
 def main(argv: list[str] | None = None) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop saves the run, as Ctrl-C does
+    for name in ("SIGTERM", "SIGHUP"):  # a scheduler's stop or a closed terminal saves the run, as Ctrl-C does
+        signal.signal(getattr(signal, name, signal.SIGTERM), signal.default_int_handler)
+    sys.path.append("")  # an installed command, too, finds mine.py for --env-id mine:Mine-v0
     try:
         args = parse_args(argv)
-        folder = args.evaluate or str(train(args))
-        if args.evaluate or args.capture_video:
-            evaluate(args, folder)
-    except (RunError, OSError) as error:
+        if args.evaluate:
+            evaluate(args, args.evaluate)
+        else:
+            train(args)
+    except (RunError, gym.error.Error) as error:
         sys.exit("error: " + " ".join(str(error).split()))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,13 +1,14 @@
-"""Every run behind docs/results.md. Seeds from 101 up are for tuning, and seeds from 1 up for results."""
+"""Every run behind the docs. Seeds from 101 up are for tuning, and seeds from 1 up for results."""
 
 import itertools
+from pathlib import Path
 from typing import NamedTuple
 
 SCRIPTS = CEN, INVERSE, PLAIN = "ppo_lstm_ngu_cen", "ppo_lstm_ngu_inverse", "ppo_lstm"
 OFFLINE, CAUSAL, LINEAR, MISA = "cen_offline", "causal_states", "misa_linear", "misa"
-FIVE, THREE = (1, 2, 3, 4, 5), (1, 2, 3)
-MILLION, SHORT = "--total-timesteps 1000000", "--total-timesteps 300000"
-BEST_AT_1M = "--embedding-learning-rate 3e-4 --bonus-coef 0.01 --lifelong-power 0"  # of SHORT_SEARCH below
+RAW = "raw_difference"
+AGENTS = {CEN: "CEN", INVERSE: "inverse model", RAW: "raw difference", PLAIN: "no bonus"}
+TEN, FIVE, THREE, TWO = tuple(range(1, 11)), (1, 2, 3, 4, 5), (1, 2, 3), (1, 2)
 
 
 class Experiment(NamedTuple):
@@ -17,60 +18,88 @@ class Experiment(NamedTuple):
     scripts: tuple[str, ...]
     seeds: tuple[int, ...]
     flags: str = ""
+    figure: str = ""  # the figure in which its learning curves get a panel
+    probes: bool = False  # also run probes.py on each run
 
 
-EXPERIMENTS = [
-    Experiment("main", "clusters", "clusters", SCRIPTS, FIVE),
-    Experiment("main", "clusters-1M", "clusters", (CEN, INVERSE), FIVE, MILLION),
-    Experiment("main", "clusters-1M-own", "clusters", (INVERSE,), FIVE, f"{MILLION} {BEST_AT_1M}"),
-    Experiment("main", "doorkey-300k", "doorkey", (CEN,), FIVE, SHORT),
-    Experiment("main", "doorkey-thesis", "doorkey-thesis", SCRIPTS, FIVE, SHORT),
-    Experiment("main", "doorkey-varied", "MiniGrid-DoorKey-16x16-v0", (CEN,), THREE, MILLION),
-    Experiment("main", "empty", "empty", SCRIPTS, THREE, "--total-timesteps 400000"),
-]
+class Fork(NamedTuple):
+    """A control or an ablation: a script with other flags, or with some of its text replaced."""
 
-# From the thesis's values to ours, on the small networks. A rung gives up one more group of the thesis's values
-# than the one before it, and clusters-1M, which has none of them, is the last.
-THESIS_VALUES = {
-    "thesis-values": "--bonus-coef 0.001 --gamma 0.95",
-    "our-rewards": "--learning-rate 5e-4 --norm-adv --no-anneal --view-radius 1",
-    "our-policy": "--embedding-learning-rate 1e-4 --replay-balance 0 --normal-coef 0.01 --embedding-refresh 78",
-    "our-embedding": "--lifelong-power 0",
+    flags: str = ""
+    edits: dict[str, str] = {}
+    script: str = CEN
+
+
+FORKS = {
+    RAW: Fork(
+        edits={
+            "mask = self.mask(*self.effects(obs, action))": "mask = (obs != next_obs).any(3)",
+            "metrics = self.train_embedding()": "metrics = {}",
+        }
+    ),
+    "no_memory": Fork(edits={"[features[..., : self.encoder.SKIP], output]": "[features, 0 * output]"}),
+    "latent": Fork("--embed latent"),
+    "no_multiplier": Fork("--lifelong-power 0"),
+    "only_where": Fork("--place-share 1"),
+    "half_what": Fork("--place-share 0.5"),
+    "cap_20": Fork("--lifelong-cap 20"),
+    "no_barrier": Fork("--barrier-share 0"),
+    "long_bonus": Fork("--bonus-gamma 0.95"),
+    "no_turning": Fork(edits={"turned[turns]": "turned[0]"}),
+    "no_carrying": Fork(edits={'world.carrying and self.args.preset == "fast"': "False"}),
+    "no_shades": Fork(edits={"Layers(Shades(), ": "Layers(Pixels(), ", "3 * Shades.COUNT, 16": "3, 16"}),
+    "no_counts": Fork(edits={" + self.counts(colour_counts(obs))": ""}),
+    "full_whole": Fork(edits={"self.whole(obs) / 16": "self.whole(obs)"}),
+    "no_reward_scale": Fork("--no-norm-reward"),
+    "rewards_x100": Fork(edits={"np.float32(reward)": "np.float32(reward * 100)"}),
+    "rewards_div100": Fork(edits={"np.float32(reward)": "np.float32(reward / 100)"}),
 }
-for rung, name in enumerate(THESIS_VALUES):
-    kept = " ".join(list(THESIS_VALUES.values())[rung:])
-    EXPERIMENTS.append(Experiment("ablations", name, "clusters", (CEN,), THREE, f"{MILLION} {kept}"))
 
-# The search for the inverse model's own values: learning rate, beta, lifelong power and replay balance.
-SHORT_SEARCH = [
-    *((rate, beta, power, 0.8) for rate in (1e-4, 1e-3) for beta in (0.005, 0.02) for power in (0, 1)),
-    (1e-4, 0.002, 0, 0.8),
-    (1e-4, 0.005, 0, 0),
-    (3e-4, 0.002, 1, 0.8),
-    (2e-5, 0.005, 0, 0.8),
-    (3e-4, 0.01, 0, 0.8),
-    (3e-4, 0.005, 0.5, 0.8),
+
+def fork_text(name: str) -> str:
+    text = (Path(__file__).parent.parent / f"{FORKS[name].script}.py").read_text()
+    for old, new in FORKS[name].edits.items():
+        if text.count(old) != 1:
+            raise ValueError(f"the fork {name} needs exactly one {old!r} in {FORKS[name].script}.py")
+        text = text.replace(old, new)
+    return text
+
+
+def length(steps: float) -> str:
+    return f"--total-timesteps {steps:.0f}"
+
+
+DOORKEY, CORRIDOR = "MiniGrid-DoorKey-16x16-v0", "MiniGrid-KeyCorridorS3R3-v0"
+EXPERIMENTS = [
+    Experiment("main", "clusters", "clusters", (CEN,), FIVE, figure="clusters"),
+    Experiment("main", "doorkey-16x16", DOORKEY, (CEN,), FIVE, length(3e5), "minigrid"),
+    Experiment("main", "key-corridor", CORRIDOR, (CEN,), FIVE, length(3e5), "minigrid"),
+    Experiment("main", "obstructed-maze", "MiniGrid-ObstructedMaze-1Dlh-v0", (CEN,), FIVE, length(5e5), "minigrid"),
+    Experiment("main", "multi-room", "MiniGrid-MultiRoom-N6-v0", (CEN,), FIVE, length(6e5), "minigrid"),
+    Experiment("main", "doorkey", "doorkey", (CEN,), FIVE, length(1e6), "minigrid"),
+    Experiment("main", "doorkey-thesis", "doorkey-thesis", (CEN,), THREE, length(3e5), "minigrid"),
 ]
-FINALISTS = [(1e-4, 0.005, 0.5, 0.8), (3e-4, 0.005, 0, 0)]  # the best two at full length got a second seed
-FULL_SEARCH = [(3e-4, 0.02, 1, 0.8), (2e-5, 0.01, 0, 0.8), (1e-4, 0.005, 1, 0.8), (1e-4, 0.01, 0.5, 0.8)]
-FULL_SEARCH += [(3e-4, 0.005, 0.5, 0), (3e-4, 0.01, 0, 0)]
-for prefix, length, seeds, search in [
-    ("", MILLION, (101,), SHORT_SEARCH),
-    ("5M-", "", (101,), FULL_SEARCH),
-    ("5M-", "", (101, 102), FINALISTS),
-]:
-    for rate, beta, power, balance in search:
-        flags = f"--embedding-learning-rate {rate} --bonus-coef {beta} --lifelong-power {power}"
-        flags += f" --replay-balance {balance} {length}"
-        name = f"{prefix}rate{rate}-beta{beta}-power{power}-balance{balance}"
-        EXPERIMENTS.append(Experiment("tuning", name, "clusters", (INVERSE,), seeds, flags))
+BASELINES = {
+    "clusters": (INVERSE, RAW, PLAIN),
+    "doorkey-16x16": (INVERSE, RAW, PLAIN),
+    "key-corridor": (INVERSE, RAW, PLAIN),
+}
+EXPERIMENTS += [e._replace(scripts=BASELINES.get(e.name, (PLAIN,)), seeds=THREE) for e in EXPERIMENTS]
+
+# These were chosen before any tuning, and never used in it.
+UNSEEN = (
+    "MiniGrid-UnlockPickup-v0 MiniGrid-LavaCrossingS9N2-v0 MiniGrid-RedBlueDoors-8x8-v0 GDY-Sokoban-v0 GDY-Zelda-v0"
+)
+EXPERIMENTS += [Experiment("unseen", env, env, (CEN, PLAIN), THREE, length(3e5), "unseen") for env in UNSEEN.split()]
+FILMED = {"clusters": "agent.gif"}
 
 GRIDS = "spiders", "clusters", "lights"
-LARGE = "--full-size --updates 2000 --test-timesteps 3000 --no-probes"
-EXPERIMENTS += [Experiment("offline", f"offline-{env}", env, (OFFLINE,), THREE) for env in (*GRIDS, "montezuma")]
+LARGE = "--full-size --updates 2000 --test-timesteps 3000"
+for env in (*GRIDS, "montezuma"):
+    EXPERIMENTS.append(Experiment("offline", f"offline-{env}", env, (OFFLINE,), THREE, probes=True))
 EXPERIMENTS += [Experiment("offline", f"offline-{env}-64", env, (OFFLINE,), THREE, LARGE) for env in GRIDS]
 for alpha in (0.01, 1, 20):  # Figure 7, in shorter runs
-    flags = f"--normal-coef {alpha} --total-timesteps 30000 --test-timesteps 2000 --updates 2000 --no-probes"
+    flags = f"--normal-coef {alpha} --total-timesteps 30000 --test-timesteps 2000 --updates 2000"
     EXPERIMENTS.append(Experiment("offline", f"offline-alpha-{alpha}", "montezuma", (OFFLINE,), (1, 2), flags))
 
 for env, emission in itertools.product(("copy-2", "copy-4"), ("symbol", "gaussian", "mnist")):
@@ -93,11 +122,16 @@ PICTURES = {f"offline-{env}": "effects.png" for env in ("spiders", "montezuma")}
 PICTURES |= {"grid-1": "machine.png", "misa-linear-parents": "intervention.png"}
 
 TINY = "--total-timesteps 256 --num-envs 4 --num-steps 16 --max-episode-steps 10 --update-epochs 1"
-QUICK = {script: TINY + " --embedding-updates 1 --embedding-batch-size 4" * (script != PLAIN) for script in SCRIPTS}
-QUICK |= {
-    OFFLINE: "--total-timesteps 200 --test-timesteps 40 --updates 5 --baseline-updates 2 --probe-updates 2",
+QUICK = {
+    OFFLINE: "--total-timesteps 200 --test-timesteps 40 --updates 5",
     CAUSAL: "--random-episodes 10 --test-episodes 2 --max-episode-steps 12 --predictor-updates 2 "
     "--discretiser-updates 2 --rounds 2 --round-updates 2",
     LINEAR: "",
     MISA: "--episodes 2 --test-episodes 1 --max-episode-steps 10 --updates 2",
 }
+
+
+def quick_flags(script: Path) -> str:
+    """Any other script is a PPO agent, with a bonus or without."""
+    has_bonus = "embedding_updates" in script.read_text()
+    return QUICK.get(script.stem, TINY + " --embedding-updates 1 --embedding-batch-size 4" * has_bonus)

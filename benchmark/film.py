@@ -1,41 +1,90 @@
-"""A GIF of one episode of a trained CEN agent, beside the controlled effect that its CEN predicts for each action."""
+"""A GIF of one episode of a trained agent, beside what its embedding makes of each step and the bonus that it earns.
+
+python benchmark/film.py runs/NAME
+"""
 
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
+import tyro
+from folders import find_script, load_script, read_summary
+from PIL import Image
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-import ppo_lstm_ngu_cen as cen
-
-WIDTH, HEIGHT, CAPTION = 312, 240, 26
-MAX_STEPS = 250
+MAX_STEPS, CONTEXT_ENVS = 250, 16
 
 
 @torch.no_grad()
-def film(folder: Path, path: Path) -> None:
-    checkpoint = cen.load_checkpoint(str(folder))
-    args = replace(cen.Args(**checkpoint["args"]), num_envs=1, cuda=False)
-    envs, agent, shape, num_actions = cen.set_up(args)
-    bonus = cen.Bonus(shape, num_actions, args, torch.device("cpu"))
-    cen.restore(str(folder), {"agent": agent, "bonus": bonus})
-    player, score, pictures = cen.Player(agent, envs, [args.seed]), 0.0, []
-    for t in range(1, MAX_STEPS + 1):
-        step, _ = player.play(1)
-        score += step.reward.item()
-        controlled, _ = bonus.frozen.effects(step.obs[:, 0], step.action[:, 0])
-        # A trained agent's actions are mostly the normal ones, so their effects are faint. Grey is no effect.
-        effect = (128 + 127 * controlled[0].permute(1, 2, 0) / controlled.abs().max().clamp(min=0.15)).byte()
-        picture = Image.new("RGB", (2 * WIDTH + 8, HEIGHT + CAPTION), "white")
-        panels = [(step.next_obs[0, 0], f"step {t}, return {score:g}"), (effect, "CEN's controlled effect, rescaled")]
-        for i, (pixels, caption) in enumerate(panels):
-            panel = Image.fromarray(np.asarray(pixels)).resize((WIDTH, HEIGHT), Image.Resampling.NEAREST)
-            picture.paste(panel, (i * (WIDTH + 8), CAPTION))
-            ImageDraw.Draw(picture).text((i * (WIDTH + 8) + 4, 3), caption, "black", font_size=16)
-        pictures.append(picture)
-        if step.done:
-            break
-    pictures[0].save(path, save_all=True, append_images=pictures[1:], duration=[160] * (t - 1) + [2000], loop=0)
+def pictures_of(embedding: Any, *transitions: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Whatever the embedding draws for TensorBoard, as [steps, H, W, 3]."""
+    _, metrics = embedding.loss(*transitions, torch.ones(len(transitions[0])))
+    drawn = {tag.split("/")[-1]: value for tag, value in metrics.items() if np.ndim(value) and tag != "pictures/frame"}
+    return {name.replace("_", " "): value.permute(0, 2, 3, 1).clamp(0, 1) for name, value in drawn.items()}
+
+
+def watch(script: Any, folder: Path) -> tuple[dict[str, torch.Tensor], dict[str, np.ndarray]]:
+    """The pictures and the curves of the first env's first episode. The other envs say what is rare."""
+    args = replace(script.parse_args(["--evaluate", str(folder)]), num_envs=CONTEXT_ENVS, cuda=False)
+    has_bonus = hasattr(script, "Bonus")
+    agent, shape, num_actions, device = script.set_up(args, 1 + has_bonus)
+    parts = {"agent": agent} | ({"bonus": script.Bonus(shape, num_actions, args, device)} if has_bonus else {})
+    script.restore(folder, args, parts)
+    with script.TensorEnvs(args) as envs:
+        rollout = script.Player(agent, envs).play(MAX_STEPS)
+    length = 1 + int([*rollout.done[0, :-1], True].index(True))
+    episode = [column[0, :length] for column in (rollout.obs, rollout.action, rollout.next_obs)]
+    pictures, curves = {"frame": episode[2]}, {"return": rollout.reward[0, :length].cumsum(0).numpy()}
+    if has_bonus:
+        pictures |= pictures_of(parts["bonus"].frozen, *episode)
+        curves["bonus"] = parts["bonus"](rollout, args.bonus_start)[0][0, :length].numpy()
+    return pictures, curves
+
+
+def film(folder: tyro.conf.Positional[Path], script: str | None = None, out: Path | None = None) -> None:
+    """Write OUT, by default agent.gif in the run's folder. The SCRIPT that made the run is found by its name."""
+    summary = read_summary(folder)
+    if "method" not in summary:
+        sys.exit(f"error: {folder} is not the folder of a PPO run")
+    names = [script] if script else [Path(name).name for name in (summary["args"]["exp_name"], summary["method"])]
+    paths = [path for path in map(find_script, names) if path and f'"{summary["method"]}"' in path.read_text()]
+    if not paths:
+        sys.exit(f"error: found no script with the METHOD {summary['method']}; name it with --script")
+    module = load_script(paths[0])
+    sys.path.append("")  # for an env of the user's
+    try:
+        pictures, curves = watch(module, folder)
+    except module.RunError as error:
+        sys.exit("error: " + " ".join(str(error).split()))
+
+    mosaic = [list(pictures), *([name] * len(pictures) for name in curves)]
+    size, heights = (max(2.1 * len(pictures), 4), 2.1 + 0.9 * len(curves)), [2.6, *[1] * len(curves)]
+    figure, axes = plt.subplot_mosaic(mosaic, figsize=size, height_ratios=heights, dpi=90, layout="constrained")
+    moving: list[Any] = []
+    for name, images in pictures.items():
+        moving.append(axes[name].imshow(images[0], animated=True))
+        axes[name].set(title=name, xticks=[], yticks=[])
+    for name, values in curves.items():
+        axes[name].plot(values, drawstyle="steps-mid", linewidth=1)
+        axes[name].set(ylabel=name, xlabel="step" * (name == list(curves)[-1]))
+        moving.append(axes[name].axvline(0, color="black", linewidth=1, animated=True))
+    canvas: Any = figure.canvas
+    canvas.draw()
+    background, stills = canvas.copy_from_bbox(figure.bbox), []
+    for t in range(len(curves["return"])):
+        canvas.restore_region(background)
+        for artist, data in zip(moving, [*([x[t]] for x in pictures.values()), *[([t, t], [0, 1])] * 2], strict=False):
+            artist.set_data(*data)
+            figure.draw_artist(artist)
+        stills.append(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))
+    plt.close(figure)
+    out = out or folder / "agent.gif"
+    stills[0].save(out, save_all=True, append_images=stills[1:], duration=[160] * t + [2000], loop=0)
+    print(f"The film is {out}")
+
+
+if __name__ == "__main__":
+    tyro.cli(film)

@@ -1,42 +1,20 @@
 """Draw the figures and tables from the finished runs of benchmark.sh, laid out as RUNS/EXPERIMENT/SCRIPT/SEED."""
 
-import json
 import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-import seaborn as sns
 import tyro
-from experiments import CEN, EXPERIMENTS, INVERSE, PLAIN, SCRIPTS
+from experiments import AGENTS, CEN, EXPERIMENTS, FILMED
 from film import film
-from matplotlib.ticker import EngFormatter
-from run import HERE, finished
+from folders import HERE, read_summary, seed_folders
+from plot import draw, read_curves
 from scipy.stats import entropy
 from scores import report_scores
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-AGENTS = {CEN: "CEN", INVERSE: "inverse model", PLAIN: "no bonus"}
-COLOURS = dict(zip(AGENTS.values(), ["#0173b2", "#de8f05", "#777777"], strict=True))
-TAGS = {"charts/episodic_return": "return", "charts/recent_return": "recent_return"}
-TAGS |= {"embedding/accuracy": "accuracy", "embedding/total_loss": "cen_loss"}
-POINTS = 40
-DRAWN = "clusters", "clusters-1M", "doorkey-thesis"  # the experiments that get learning curves
-
-
-def read_curves(folder: Path, steps: int) -> pd.DataFrame:
-    """Each tag's mean over POINTS equal spans of the run, indexed by the step at which the span ends."""
-    events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
-    columns = {}
-    for tag in events.Tags()["scalars"]:
-        if tag in TAGS:
-            values = pd.Series({point.step: point.value for point in events.Scalars(tag)})
-            columns[TAGS[tag]] = values.groupby(-(-values.index * POINTS // steps) * steps // POINTS).mean()
-    spans = pd.Index(np.arange(1, POINTS + 1) * steps // POINTS, name="step")
-    curves = pd.DataFrame(columns, columns=list(TAGS.values()), dtype=float).reindex(spans.unique())
-    # A seed that ends no episode in a span logs nothing. Left out, it would make the others' mean look better.
-    return curves.assign(recent_return=curves.recent_return.ffill()).reset_index()
+LISTED = {experiment.name: experiment for experiment in EXPERIMENTS}
 
 
 def coverage(visits: np.ndarray) -> dict[str, float]:
@@ -45,34 +23,36 @@ def coverage(visits: np.ndarray) -> dict[str, float]:
 
 
 def read_runs(root: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A row for each run of a PPO agent, and its curves."""
     runs, curves = [], []
-    for experiment in EXPERIMENTS:
-        for script in filter(SCRIPTS.__contains__, experiment.scripts):
-            for folder in filter(finished, sorted((root / experiment.name / script).glob("*/"))):
-                summary = json.loads((folder / "summary.json").read_text())
-                key = {"experiment": experiment.name, "agent": AGENTS[script], "seed": summary["args"]["seed"]}
-                row = key | {name: summary[name] for name in ("steps", "final_return", "wall_seconds", "device")}
-                if (folder / "visits.npy").exists():
-                    row |= coverage(np.load(folder / "visits.npy")[1:3].sum(0))  # trained, and the bonus still on
-                runs.append(row | {"suite": experiment.suite, "folder": folder})
-                if experiment.name in DRAWN:
-                    curves.append(read_curves(folder, summary["steps"]).assign(**key))
-    return pd.DataFrame(runs), pd.concat(curves or [pd.DataFrame(columns=["experiment"])])
+    for folder in seed_folders(root, "*/*"):
+        summary, name, script = read_summary(folder), folder.parent.parent.name, folder.parent.name
+        if "method" in summary:
+            key = {"experiment": name, "agent": AGENTS.get(script, script), "seed": summary["args"]["seed"]}
+            row = key | {"suite": LISTED[name].suite if name in LISTED else "own", "folder": folder}
+            row |= {x: summary.get(x) for x in ("steps", "final_return", "final_episodes", "wall_seconds", "device")}
+            if (folder / "visits.npy").exists():
+                row |= coverage(np.load(folder / "visits.npy")[1:3].sum(0))  # trained, and the bonus still on
+            runs.append(row | summary["versions"])
+            curves.append(read_curves(folder, summary["steps"]).assign(**key))
+    return pd.DataFrame(runs), pd.concat(curves or [pd.DataFrame()], ignore_index=True)
 
 
-def draw_curves(curves: pd.DataFrame, column: str, title: str, path: Path) -> None:
-    curves = curves.dropna(subset=column)
-    if curves.empty:
-        return
-    figure, axes = plt.subplots(figsize=(6, 3.4), layout="constrained")
-    sns.lineplot(curves, x="step", y=column, hue="agent", palette=COLOURS, errorbar=("ci", 95), seed=0, ax=axes)
-    axes.set(xlabel="env steps", ylabel=column.replace("_", " "), yscale="log" if "loss" in column else "linear")
-    axes.set_title(f"{title}: mean over seeds, with a 95% bootstrap interval", fontsize=10)
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    (lines, agents), seeds = axes.get_legend_handles_labels(), curves.groupby("agent").seed.nunique()
-    axes.legend(lines, [f"{agent}, {seeds[agent]} seeds" for agent in agents], fontsize=9)
-    figure.savefig(path, dpi=110)
-    plt.close(figure)
+def with_published(new: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """One suite can be published alone: the listed experiments that were not run here keep their rows."""
+    old = pd.read_csv(path) if path.exists() else new
+    kept = old[~old.experiment.isin(new.experiment)]
+    return pd.concat([rows[rows.experiment.isin(LISTED)] for rows in (new, kept)], ignore_index=True)
+
+
+def in_order(rows: pd.DataFrame) -> pd.DataFrame:
+    """As the experiments and agents are listed, and any others after them."""
+    ranks = {"experiment": list(LISTED), "agent": list(AGENTS.values())}
+
+    def rank(column: pd.Series) -> pd.Series:
+        return pd.Series(pd.Categorical(column, list(dict.fromkeys([*ranks[str(column.name)], *column]))))
+
+    return rows.sort_values(list(ranks), key=rank, kind="stable")
 
 
 def draw_visits(runs: pd.DataFrame, path: Path) -> None:
@@ -93,10 +73,10 @@ def draw_visits(runs: pd.DataFrame, path: Path) -> None:
 
 
 def table(runs: pd.DataFrame) -> str:
-    groups = runs.groupby(["experiment", "agent"], sort=False)
+    groups = runs.astype({"final_return": float}).groupby(["experiment", "agent"], sort=False)
     columns = {
         "steps": groups.steps.max().map("{:,}".format),
-        "median final return": groups.final_return.median(),
+        "median final return": groups.final_return.median().map("{:.2f}".format),
         "by seed": groups.final_return.agg(lambda values: " ".join(f"{value:.2f}" for value in values)),
         "seconds": groups.wall_seconds.median().map("{:.0f}".format),
     }
@@ -105,49 +85,53 @@ def table(runs: pd.DataFrame) -> str:
     return frame.astype(object).fillna("").to_markdown(index=False, disable_numparse=True)
 
 
-def report_agents(results: pd.DataFrame, curves: pd.DataFrame, tables: Path, figures: Path) -> str:
-    results = results.astype({"final_return": float})
-    results.drop(columns="folder").to_csv(tables / "runs.csv", index=False, float_format="%.4g")
-    curves.to_csv(tables / "curves.csv", index=False, float_format="%.3g")
-    text = "\n\n".join(f"## {suite}\n\n{table(part)}" for suite, part in results.groupby("suite", sort=False))
-    (tables / "tables.md").write_text(text + "\n")
+def draw_from_folders(runs: pd.DataFrame, figures: Path) -> None:
+    if len(empty := runs[runs.experiment == "empty"]):
+        draw_visits(in_order(empty), figures / "visits.png")
+    for name, path in FILMED.items():
+        ranked = runs[(runs.experiment == name) & (runs.agent == AGENTS[CEN])].sort_values("final_return")
+        if len(ranked):
+            film(ranked.folder.iloc[len(ranked) // 2], CEN, figures / path)  # the median seed, not the best
 
-    for name, part in results[results.suite == "main"].groupby("experiment"):
-        mine = curves[curves.experiment == name]
-        if name == "empty":
-            draw_visits(part, figures / "visits.png")
-        if not mine.empty:
-            # DoorKey's time-outs come all in one rollout, so a mean over rollouts would overrate lone wins.
-            draw_curves(
-                mine.fillna({"recent_return": 0}),
-                "recent_return" if "doorkey" in name else "return",
-                name,
-                figures / f"{name}.png",
-            )
-        if name == "clusters":
-            draw_curves(mine, "accuracy", "Action predicted", figures / "inverse-accuracy.png")
-            draw_curves(mine, "cen_loss", "CEN's total loss", figures / "cen-loss.png")
-            ranked = part[part.agent == "CEN"].sort_values("final_return")
-            if len(ranked):
-                film(ranked.folder.iloc[len(ranked) // 2], figures / "agent.gif")  # the median seed, not the best
-    return text
+
+def report_agents(runs: pd.DataFrame, curves: pd.DataFrame, tables: Path, figures: Path, publish: bool) -> None:
+    draw_from_folders(runs, figures)
+    runs = runs.drop(columns="folder")
+    if publish:
+        runs, curves = with_published(runs, tables / "runs.csv"), with_published(curves, tables / "curves.csv")
+    runs, curves = in_order(runs), in_order(curves)
+    runs.to_csv(tables / "runs.csv", index=False, float_format="%.4g")
+    curves.to_csv(tables / "curves.csv", index=False, float_format="%.3g")
+    text = "\n\n".join(f"## {suite}\n\n{table(part)}" for suite, part in runs.groupby("suite", sort=False))
+    (tables / "tables.md").write_text(text + "\n")
+    print(text, end="\n\n")
+
+    # An experiment that is not listed gets a figure of its own.
+    names = curves.experiment.map(lambda name: LISTED[name].figure if name in LISTED else name)
+    for name, part in curves[names != ""].groupby(names):
+        draw(part, "return", *(figures / f"{name}.{kind}" for kind in (["png"] if publish else ["png", "pdf"])))
+    clusters = curves[curves.experiment == "clusters"]
+    draw(clusters, "accuracy", figures / "inverse-accuracy.png")
+    draw(clusters, "cen_loss", figures / "cen-loss.png")
 
 
 def main(runs: Path, publish: bool = False) -> None:
     """Write the report to RUNS/report, or with --publish to benchmark/results and docs/figures."""
-    if not any(finished(path.parent) for path in runs.glob("*/*/*/summary.json")):
+    if not seed_folders(runs, "*/*"):
         sys.exit(f"error: there are no finished runs in {runs}")
     tables, figures = (HERE / "results", HERE.parent / "docs/figures") if publish else (runs / "report",) * 2
     tables.mkdir(exist_ok=True)
     figures.mkdir(exist_ok=True)
-    sns.set_theme(style="ticks")
     results, curves = read_runs(runs)
     if len(results):
-        print(report_agents(results, curves, tables, figures), end="\n\n")
+        report_agents(results, curves, tables, figures, publish)
     for suite in ("offline", "related"):
         report_scores(suite, runs, tables, figures)
-    print(f"The tables are in {tables} and the figures in {figures}")
+    print(f"The tables are in {tables}" + f" and the figures in {figures}" * any(figures.glob("*.png")))
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    try:
+        tyro.cli(main)
+    except KeyboardInterrupt:
+        sys.exit(130)

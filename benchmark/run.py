@@ -1,148 +1,205 @@
 """Train the chosen scripts over several seeds, here or as a Slurm job array, then report on the runs."""
 
-import importlib
 import itertools
-import json
 import os
+import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
 import tyro
-from experiments import EXPERIMENTS, OFFLINE, QUICK, SCRIPTS
-
-HERE = Path(__file__).resolve().parent
-HOMES = HERE.parent, HERE.parent / "related"  # of the scripts
-sys.path[:0] = map(str, HOMES)
+from experiments import EXPERIMENTS, FORKS, OFFLINE, SCRIPTS, THREE, Experiment, fork_text, quick_flags
+from folders import HERE, find_script, finished, load_script, read_summary
 
 
 @dataclass
 class Args:
-    suite: Literal["main", "ablations", "tuning", "offline", "related"] = "main"  # see benchmark/experiments.py
-    scripts: tuple[str, ...] = ()  # only these scripts
-    envs: tuple[str, ...] = ()  # only experiments on these environments
-    experiments: tuple[str, ...] = ()  # only the experiments of these names
+    """Flags after a lone -- go to every run."""
+
+    suite: Literal["main", "unseen", "ablations", "distractors", "tuning", "offline", "related"] = "main"
+    scripts: tuple[str, ...] = ()  # only these scripts of the suite; or your own, by name or path
+    envs: tuple[str, ...] = ()  # only the suite's experiments on these environments; or your own
+    experiments: tuple[str, ...] = ()  # only the experiments of these names; see benchmark/experiments.py
     seeds: tuple[int, ...] = ()  # these seeds, instead of each experiment's own
     preset: Literal["fast", "thesis"] = "fast"  # passed to the scripts that have presets
     quick: bool = False  # one seed and a few steps: checks that everything runs, and measures nothing
+    cuda: bool = True  # let the runs use the GPU if there is one
     jobs: int | None = None  # runs at a time; by default one per core up to 8, and one for the thesis preset on a CPU
     out: Path | None = None  # where the runs and the report go; by default runs/benchmark/PRESET
     publish: bool = False  # write the report into benchmark/results and docs/figures
-    slurm: bool = False  # submit a job array and a report job; sbatch takes its options from SBATCH_* variables
+    slurm: bool = False  # submit a job array and a report job
+    sbatch: str = ""  # options for the array's tasks alone, as in --sbatch="--gres=gpu:1 --cpus-per-task=4"
     task: int | None = None  # make only the run of this index and no report, as each task of the array does
 
 
 class Run(NamedTuple):
     folder: Path
-    script: str
-    env: str
+    script: Path
+    experiment: Experiment
     flags: list[str]
+    quick: bool
 
 
-def plan(args: Args, out: Path) -> list[Run]:
+def choose(args: Args) -> list[Experiment]:
+    """Part of the suite, or, if a script or an env is not in it, each of those scripts on each of those envs."""
     suite = [experiment for experiment in EXPERIMENTS if experiment.suite == args.suite]
-    scripts = [Path(script).stem for script in args.scripts]
-    choices = [(scripts, [script for e in suite for script in e.scripts])]
-    choices += [([*args.envs], [e.env for e in suite]), ([*args.experiments], [e.name for e in suite])]
-    for chosen, known in choices:
-        if unknown := set(chosen) - set(known):
-            sys.exit(f"error: unknown {', '.join(sorted(unknown))}; choose from {', '.join(dict.fromkeys(known))}")
+    if unknown := set(args.experiments) - {e.name for e in suite}:
+        sys.exit(f"error: unknown {', '.join(sorted(unknown))}; choose from {', '.join(e.name for e in suite)}")
+    suite = [e for e in suite if e.name in (args.experiments or [e.name])]
+    scripts = tuple(script.removesuffix(".py") for script in args.scripts)
+    if set(scripts) <= {script for e in suite for script in e.scripts} and set(args.envs) <= {e.env for e in suite}:
+        suite = [e for e in suite if e.env in (args.envs or [e.env])]
+        return [e._replace(scripts=tuple(s for s in e.scripts if s in (scripts or [s]))) for e in suite]
+    if args.experiments:
+        return [e._replace(scripts=scripts or e.scripts) for e in suite if e.env in (args.envs or [e.env])]
+    names = {env: re.sub(r"[^\w.-]+", "-", env).lstrip("-.") for env in args.envs or ["clusters"]}
+    return [Experiment("own", name, env, scripts or SCRIPTS, THREE) for env, name in names.items()]
+
+
+def script_path(name: str, out: Path) -> Path:
+    if name not in FORKS:
+        return find_script(name) or sys.exit(f"error: there is no script {name}.py, here or in {HERE.parent}")
+    path, text = out / "forks" / f"{name}.py", fork_text(name)
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return path
+
+
+def plan(args: Args, own_flags: list[str], out: Path) -> list[Run]:
     runs = []
-    for e in suite:
-        if e.env in (args.envs or [e.env]) and e.name in (args.experiments or [e.name]):
-            seeds = dict.fromkeys(args.seeds or e.seeds[: 1 if args.quick else None])
-            for script, seed in itertools.product([s for s in e.scripts if s in (scripts or [s])], seeds):
-                flags = f"--env-id {e.env} --seed {seed} {e.flags}"
-                flags += f" --preset {args.preset}" if script in (*SCRIPTS, OFFLINE) else ""
-                flags += f" {QUICK[script]}" if args.quick else ""
-                runs.append(Run(out / e.name / script / str(seed), script, e.env, flags.split()))
+    for e in choose(args):
+        seeds = dict.fromkeys(args.seeds or e.seeds[: 1 if args.quick else None])
+        for name, seed in itertools.product(dict.fromkeys(e.scripts), seeds):
+            script = script_path(name, out)
+            flags = ["--env-id", e.env, "--seed", str(seed), *e.flags.split()]
+            flags += FORKS[name].flags.split() if name in FORKS else []
+            flags += ["--preset", args.preset] if e.suite != "related" else []
+            flags += quick_flags(script).split() if args.quick else []
+            runs.append(Run(out / e.name / script.stem / str(seed), script, e, flags + own_flags, args.quick))
+    if len({run.folder for run in runs}) < len(runs):
+        sys.exit("error: two of these scripts or envs have the same name, and would share a folder")
     return runs or sys.exit("error: no experiment matches all of these choices")
 
 
-def finished(folder: Path) -> bool:
-    if not (folder / "summary.json").exists():
-        return False
-    summary = json.loads((folder / "summary.json").read_text())
-    args = summary["args"]
-    # The PPO scripts save as they go. The others write their summary last.
-    return "steps" not in summary or summary["steps"] + args["num_envs"] * args["num_steps"] > args["total_timesteps"]
-
-
-def refuse_stale(run: Run) -> None:
+def refuse_stale(runs: list[Run]) -> None:
     """A run that was made with other flags or defaults must not pass for this one."""
-    if (run.folder / "summary.json").exists():
-        saved = json.loads((run.folder / "summary.json").read_text())["args"]
-        wanted = vars(importlib.import_module(run.script).parse_args(run.flags))
-        if changed := [
-            name for name in wanted if name not in ("run_dir", "resume") and wanted[name] != saved.get(name)
-        ]:
-            sys.exit(f"error: {run.folder} was made with another {', '.join(changed)}; move it or choose another --out")
+    scripts = {path: load_script(path) for path in {run.script for run in runs if read_summary(run.folder)}}
+    for run in runs:
+        if saved := read_summary(run.folder).get("args"):
+            wanted = vars(scripts[run.script].parse_args(run.flags))
+            changed = [name for name in wanted if name not in ("run_dir", "resume") and wanted[name] != saved.get(name)]
+            if changed:
+                names = ", ".join(changed)
+                sys.exit(f"error: {run.folder} was made with another {names}; move it or choose another --out")
 
 
-def make(run: Run, threads: int) -> bool:
-    """Skip, continue or start the run. Its output goes to a log beside its folder."""
+def next_command(run: Run) -> list[str | Path] | None:
+    """What is left to do: start or continue the run, or probe it."""
     if finished(run.folder):
-        print(f"skipped {run.folder}", flush=True)
-        return True
-    (path,) = (path for home in HOMES for path in home.glob(f"{run.script}.py"))
-    launcher = [HERE / "visits.py", run.script] if run.env == "empty" else [path]
-    started = (run.folder / "checkpoint.pt").exists()
-    if run.script not in SCRIPTS and run.folder.exists():  # it cannot resume, so set aside what it left
+        needs_probes = (
+            run.script.stem == OFFLINE and run.experiment.probes and not (run.folder / "probes.json").exists()
+        )
+        quick = "--baseline-updates 2 --probe-updates 2" if run.quick else ""
+        return [HERE / "probes.py", run.folder, *quick.split()] if needs_probes else None
+    launcher: list[str | Path] = [HERE / "visits.py", run.script] if run.experiment.env == "empty" else [run.script]
+    if (run.folder / "checkpoint.pt").exists():
+        return [*launcher, "--resume", run.folder]
+    if run.folder.exists():  # it cannot resume, so set aside what it left
         run.folder.rename(f"{run.folder}.stopped-{time.time_ns()}")
-    flags = ["--resume", str(run.folder)] if started else [*run.flags, "--run-dir", str(run.folder)]
-    run.folder.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{run.folder}.log", "a") as log:
-        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-        code = subprocess.call([sys.executable, *map(str, launcher), *flags], stdout=log, stderr=log, env=environment)
-    print(f"FAILED {run.folder}: see {log.name}" if code else f"finished {run.folder}", flush=True)
-    return code == 0
+    return [*launcher, *run.flags, "--run-dir", run.folder]
 
 
-def submit(count: int, report: list[str], out: Path) -> None:
+def make(runs: list[Run], jobs: int, environment: dict[str, str]) -> int:
+    """Returns how many runs failed. Each writes to a log beside its folder. If we are stopped, they save and stop."""
+    waiting, running, failures = list(runs), dict[subprocess.Popen, Run](), 0
+    started = set()
+    try:
+        while waiting or running:
+            while waiting and len(running) < jobs:
+                run = waiting.pop(0)
+                if (command := next_command(run)) is None:
+                    print("finished" if run.folder in started else "skipped", run.folder, flush=True)
+                    continue
+                run.folder.parent.mkdir(parents=True, exist_ok=True)
+                started.add(run.folder)
+                with open(f"{run.folder}.log", "a") as log:
+                    # In a session of its own, a run gets our one signal, and not a second from the terminal.
+                    options: dict = dict(stdout=log, stderr=log, env=environment, start_new_session=True)
+                    running[subprocess.Popen([sys.executable, *command], **options)] = run
+            time.sleep(0.05)
+            for process in [process for process in running if process.poll() is not None]:
+                run = running.pop(process)
+                if process.returncode or not finished(run.folder):
+                    failures += 1
+                    last_line = Path(f"{run.folder}.log").read_text(errors="replace").strip().splitlines()[-1:]
+                    print(f"FAILED {run.folder}, see {run.folder}.log:", *last_line, flush=True)
+                else:
+                    waiting.insert(0, run)
+    finally:
+        for process in running:
+            process.terminate()
+        for process in running:
+            process.wait()
+    return failures
+
+
+def submit(args: Args, count: int, report: list[str], out: Path) -> None:
     """Every task plans the same runs from the same flags, and makes the one of its index."""
     out.mkdir(parents=True, exist_ok=True)
     sbatch = ["sbatch", "--parsable", f"--output={out}/slurm-%j.out"]
-    task = (
-        shlex.join([sys.executable, str(HERE / "run.py"), *sys.argv[1:], "--no-slurm"]) + " --task $SLURM_ARRAY_TASK_ID"
-    )
-    job = subprocess.check_output([*sbatch, f"--array=0-{count - 1}", "--wrap", task], text=True).split(";")[0].strip()
-    subprocess.check_output([*sbatch, f"--dependency=afterany:{job}", "--wrap", shlex.join(report)])
+    task = f"exec {shlex.join([sys.executable, str(HERE / 'run.py')])} --task $SLURM_ARRAY_TASK_ID "
+    array = [*shlex.split(args.sbatch), f"--array=0-{count - 1}", "--wrap", task + shlex.join(sys.argv[1:])]
+    job = subprocess.check_output([*sbatch, *array], text=True).split(";")[0].strip()
+    no_gpu = {name: value for name, value in os.environ.items() if not re.match("SBATCH_.*(GRES|GPU)", name)}
+    subprocess.check_output([*sbatch, f"--dependency=afterany:{job}", "--wrap", shlex.join(report)], env=no_gpu)
     print(f"Submitted {count} runs as job array {job}, and their report. Everything goes to {out}")
 
 
-def main(args: Args) -> None:
-    out = (args.out or Path("runs/benchmark", args.preset + "-quick" * args.quick)).absolute()
-    runs = plan(args, out)
-    report = [sys.executable, str(HERE / "report.py"), "--runs", str(out), *["--publish"] * args.publish]
+def environment(args: Args, threads: int) -> dict[str, str]:
+    path = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(HERE.parent)])  # a fork finds cen_envs
+    hidden = {} if args.cuda else {"CUDA_VISIBLE_DEVICES": ""}
+    return os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": path} | hidden
+
+
+def main(args: Args, own_flags: list[str]) -> None:
     if args.jobs is not None and args.jobs < 1:
         sys.exit("error: --jobs must be at least 1")
-    if args.quick and args.publish:
-        sys.exit("error: --quick measures nothing, so it cannot --publish")
-    if args.slurm and not shutil.which("sbatch"):
+    if args.publish and (args.quick or own_flags):
+        sys.exit("error: --publish is for the experiments as they are listed, without --quick or flags of your own")
+    if args.slurm and args.task is None and not shutil.which("sbatch"):
         sys.exit("error: --slurm needs sbatch, which is not on the PATH")
+    out = (args.out or Path("runs/benchmark", args.preset + "-quick" * args.quick)).absolute()
+    runs = plan(args, own_flags, out)
     if args.task is not None:
         if not 0 <= args.task < len(runs):
             sys.exit(f"error: --task must be from 0 to {len(runs) - 1}")
-        refuse_stale(runs[args.task])
-        sys.exit(not make(runs[args.task], int(os.environ.get("SLURM_CPUS_PER_TASK", 1))))
-    for run in runs:
-        refuse_stale(run)
+        refuse_stale([runs[args.task]])
+        sys.exit(make([runs[args.task]], 1, environment(args, int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))))
+    refuse_stale(runs)
+    report = [sys.executable, str(HERE / "report.py"), "--runs", str(out), *["--publish"] * args.publish]
     if args.slurm:
-        return submit(len(runs), report, out)
-    cores = torch.get_num_threads()
-    jobs = args.jobs or (1 if args.preset == "thesis" and not torch.cuda.is_available() else min(cores, 8))
-    with ThreadPoolExecutor(jobs) as pool:
-        failures = list(pool.map(lambda run: make(run, max(cores // jobs, 1)), runs)).count(False)
-    report_code = subprocess.call(report)
+        return submit(args, len(runs), report, out)
+    cores, has_gpu = torch.get_num_threads(), args.cuda and torch.cuda.is_available()
+    jobs = args.jobs or (1 if args.preset == "thesis" and not has_gpu else min(cores, 8))
+    failures = make(runs, jobs, environment(args, max(cores // jobs, 1)))
+    report_code = subprocess.call(report, env=environment(args, 1)) if failures < len(runs) else 1
     sys.exit(f"error: {failures} of {len(runs)} runs failed" if failures else report_code)
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.default_int_handler)
+    end = [*sys.argv, "--"].index("--")
+    try:
+        main(tyro.cli(Args, args=sys.argv[1:end]), sys.argv[end + 1 :])
+    except KeyboardInterrupt:
+        print("Stopped. The same command continues the runs.", file=sys.stderr)
+        sys.exit(130)

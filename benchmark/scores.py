@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import seaborn as sns
 from experiments import EXPERIMENTS, PICTURES
+from folders import read_summary, seed_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 CURVES = ["effect_r2", "pixel_f1", "plain_f1"]
@@ -17,14 +18,15 @@ def read_scores(suite: str, root: Path) -> pd.DataFrame:
     """One row for each score of each run. A list of variables counts as 1 for that answer and 0 for the others."""
     rows = []
     for experiment in (e for e in EXPERIMENTS if e.suite == suite):
-        for path in sorted((root / experiment.name).glob("*/*/summary.json"), key=lambda path: int(path.parent.name)):
-            summary = json.loads(path.read_text())
+        for folder in seed_folders(root / experiment.name, "*"):
+            summary, probes = read_summary(folder), folder / "probes.json"
+            summary |= json.loads(probes.read_text()) if probes.exists() else {}
             scores = {name: value for name, value in summary.items() if isinstance(value, int | float)}
             del scores["format_version"]
             if "variables" in summary:
                 scores |= {"right": summary["variables"] == ["x1", "x2"], "violation": summary["variables"] is None}
             key = experiment.name, summary["args"]["seed"]
-            rows += [(*key, name, float(value), path.parent) for name, value in scores.items()]
+            rows += [(*key, name, float(value), folder) for name, value in scores.items()]
     return pd.DataFrame(rows, columns=["experiment", "seed", "score", "value", "folder"])
 
 
@@ -39,6 +41,7 @@ def draw_training(scores: pd.DataFrame, path: Path) -> None:
     if points:
         frame = pd.DataFrame(points, columns=["world", "score", "updates", "value"])
         style = dict(kind="line", hue_order=CURVES, marker="o", seed=0, height=2.6, facet_kws={"sharex": False})
+        sns.set_theme(style="ticks")
         sns.relplot(frame, x="updates", y="value", hue="score", col="world", **style).savefig(path, dpi=90)
         plt.close()
 

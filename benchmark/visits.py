@@ -3,37 +3,40 @@
 python benchmark/visits.py ppo_lstm_ngu_cen --env-id empty
 """
 
-import importlib
 import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from folders import find_script, load_script
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 PHASES = 4
 
 
 def main(name: str, argv: list[str]) -> None:
-    script: Any = importlib.import_module(name)
-    play, save, pending = script.Clusters.step, script.save_run, []
+    script = load_script(find_script(name) or sys.exit(f"error: there is no script {name}"))
+    update, latest = script.ppo_update, {}
 
-    def step(envs: Any, actions: np.ndarray) -> Any:
-        pending.append((envs.boards == script.AVATAR).sum(0).reshape(envs.shape))
-        return play(envs, actions)
+    def ppo_update(agent: Any, optimizer: Any, rollout: Any, *others: Any) -> Any:
+        latest["avatars"] = rollout.avatar.flatten(0, 1).cpu().numpy()
+        return update(agent, optimizer, rollout, *others)
 
-    def save_run(folder: Path, args: Any, parts: Any, progress: Any) -> None:
-        """Add the visits since the last checkpoint to the file, so that a resumed run keeps its earlier ones."""
-        if pending:
-            path, rollout = folder / "visits.npy", args.num_envs * args.num_steps
-            visits = np.load(path) if path.exists() else np.zeros((PHASES, *pending[0].shape), int)
-            steps = (progress.steps - args.num_envs * np.arange(len(pending), 0, -1)).clip(0)
-            np.add.at(visits, steps * PHASES // (args.total_timesteps // rollout * rollout), pending)
-            np.save(path, visits)
-            pending.clear()
-        save(folder, args, parts, progress)
+    class Run(script.Run):  # type: ignore[name-defined]
+        visits: Any = None
 
-    script.Clusters.step, script.save_run = step, save_run
+        def record(self, *inputs: Any) -> None:
+            rows, columns, _ = latest["avatars"].T
+            np.add.at(self.visits[self.steps * PHASES // self.total], (rows, columns), 1)
+            super().record(*inputs)
+
+        def save(self, *inputs: Any) -> None:
+            """With each checkpoint, so that a resumed run keeps its earlier visits."""
+            path, shape = self.folder / "visits.npy", script.read_level(script.LEVELS[self.args.env_id]).shape
+            if self.visits is None:
+                self.visits = np.load(path) if path.exists() else np.zeros((PHASES, *shape), int)
+            super().save(*inputs)
+            np.save(path, self.visits)
+
+    script.ppo_update, script.Run = ppo_update, Run
     script.main(argv)
 
 

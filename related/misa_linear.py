@@ -156,7 +156,7 @@ def new_run_folder(args: Args) -> Path:
     name = f"{args.env_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
     folder = Path(args.run_dir) if args.run_dir else Path("runs", re.sub(r"[^\w.-]+", "-", name).lstrip("-.")[-200:])
     folder.mkdir(parents=True, exist_ok=True)
-    if any(path.name != "saving.tmp" for path in folder.iterdir()):
+    if any(path.name not in ("saving.tmp", "lock") for path in folder.iterdir()):
         raise RunError(f"{folder} is not empty; choose another --run-dir")
     return folder
 

@@ -1,4 +1,5 @@
-import importlib
+import importlib.util
+import json
 from pathlib import Path
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 SCRIPTS = ["ppo_lstm", "ppo_lstm_ngu_inverse", "ppo_lstm_ngu_cen"]
 TINY = "--num-envs 4 --num-steps 8 --num-minibatches 2 --max-episode-steps 20 --total-timesteps 96".split()
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+needs_griddly = pytest.mark.skipif(not importlib.util.find_spec("griddly"), reason="Griddly has no wheel here")
 
 
 @pytest.fixture(params=SCRIPTS)
@@ -73,4 +75,57 @@ class Clock(gym.Env):
 
 gym.register("Cue-v0", Cue, kwargs={"delay": 0})
 gym.register("DelayedCue-v0", Cue, kwargs={"delay": 3})
+gym.register("LargeCue-v0", lambda: gym.wrappers.ResizeObservation(Cue(0), (50, 60)))
 gym.register("Clock-v0", Clock)
+
+
+class Corridor(gym.Env):
+    """The far end of a corridor pays 1. Of four actions one goes on, and the others go back, so chance never arrives."""
+
+    LENGTH = 12
+    action_space = gym.spaces.Discrete(4)
+    observation_space = gym.spaces.Box(0, 255, (1, LENGTH), np.uint8)
+
+    def __init__(self, pay=1.0):
+        self.pay = pay
+
+    def observe(self):
+        frame = np.full((1, self.LENGTH), 200, np.uint8)
+        frame[0, self.place] = 10  # a dark avatar
+        return frame, {"avatar": (0, self.place, 0)}
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return self.observe()
+
+    def step(self, action):
+        self.place = self.place + 1 if action == 2 else 0
+        won = self.place == self.LENGTH - 1
+        frame, info = self.observe()
+        return frame, self.pay * won, won, False, info
+
+
+gym.register("Corridor-v0", Corridor, max_episode_steps=30)
+
+
+def player_for(script, device="cpu", seed=0, **flags):
+    args = script.Args(**{"num_envs": 6, "num_minibatches": 1, "cuda": device == "cuda"} | flags)
+    agent = script.set_up(args, 2)[0]
+    torch.nn.init.normal_(agent.critic.weight, std=0.1)
+    return script.Player(agent, script.TensorEnvs(args, seed)), args
+
+
+def run(script, folder, *flags):
+    script.main([*TINY, "--run-dir", str(folder), *map(str, flags)])
+    return summary(folder)
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def refusal(script, *flags):
+    with pytest.raises(SystemExit) as stop:
+        script.main([str(flag) for flag in flags])
+    assert stop.value.code.startswith("error: ") and "\n" not in stop.value.code
+    return stop.value.code

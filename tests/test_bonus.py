@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from conftest import DEVICES
+from conftest import DEVICES, player_for, run
 from torch.testing import assert_close
 
 import ppo_lstm_ngu_cen as cen
@@ -12,7 +12,7 @@ import ppo_lstm_ngu_inverse as inverse
 CPU = torch.device("cpu")
 
 
-def algorithm_2(embeddings, done, k):
+def algorithm_2(embeddings, done, k, capacity):
     """One step and one env at a time. The running mean takes in all envs' distances of a step before it is used."""
     memories, history, bonus = [[] for _ in done], [], np.ones(done.shape)
     for t in range(done.shape[1]):
@@ -26,21 +26,22 @@ def algorithm_2(embeddings, done, k):
             s = math.sqrt(sum(0.01 / (0.01 + d) for d in scaled)) + 0.001
             bonus[env, t] = 0 if s > 8 else 1 / s
         for env in range(len(memories)):
-            memories[env] = [] if done[env, t] else [*memories[env], embeddings[env, t]]
+            memories[env] = [] if done[env, t] else [*memories[env], embeddings[env, t]][-capacity:]
     return bonus
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(8))
-def test_batched_bonus_equals_algorithm_2(seed, device):
+def test_bonus_equals_algorithm_2(seed, device):
     rng = np.random.default_rng(seed)
     k, rollout = rng.choice([1, 3, 10]), rng.choice([1, 4, 15, 60])
     embeddings = (rng.normal(size=(12, 5)) + 10)[rng.integers(12, size=(3, 60))].astype(np.float32)  # with revisits
     done = rng.random((3, 60)) < [[0], [0.05], [0.3]]
-    episodic = cen.EpisodicBonus(3, 5, int(k)).to(device)
+    capacity = 100 if seed % 2 else 12
+    episodic = cen.EpisodicBonus(3, 5, int(k), capacity).to(device)
     chunks = zip(*(torch.tensor(x, device=device).split(int(rollout), 1) for x in (embeddings, done)), strict=True)
     actual = torch.cat([episodic(*chunk) for chunk in chunks], 1)
-    np.testing.assert_allclose(actual.cpu(), algorithm_2(embeddings, done, k), rtol=1e-3)
+    np.testing.assert_allclose(actual.cpu(), algorithm_2(embeddings, done, k, capacity), rtol=1e-3)
 
 
 @pytest.mark.parametrize("k, familiar", [(10, 1 / (math.sqrt(10) + 0.001)), (70, 0)])
@@ -55,21 +56,28 @@ def test_bonus_arrives_at_the_novel_step():
     assert cen.EpisodicBonus(1, 4, 3)(embeddings, torch.zeros(1, 30, dtype=torch.bool)).argmax() == 20
 
 
-def test_memory_holds_no_more_than_the_longest_episode():
-    episodic, done = cen.EpisodicBonus(2, 4, 3), (torch.arange(400) % 25 == 0).expand(2, -1)
-    for chunk in done.split(10, 1):
-        episodic(torch.randn(2, 10, 4), chunk)
-        assert episodic.memory.shape[1] < 25
+@pytest.mark.parametrize("power, cap", [(0, 9), (0.5, 9), (1, 2)])
+def test_lifelong_multiplier_equals_counting(power, cap):
+    lifelong, kinds, counts = cen.LifelongMultiplier(32, power, cap), torch.randn(9, 32), np.zeros(9)
+    for _ in range(5):
+        drawn = (0.5 ** torch.arange(9.0)).multinomial(200, replacement=True)
+        counts = 0.98 * counts + np.bincount(drawn, minlength=9)
+        rarity = counts[drawn] ** -float(power)
+        np.testing.assert_allclose(lifelong(kinds[drawn]), np.minimum(rarity / rarity.mean(), cap), rtol=1e-4)
 
 
-@pytest.mark.parametrize("power", [0, 1])
-def test_lifelong_multiplier_favours_what_is_rare(power):
-    lifelong, kinds = cen.LifelongMultiplier(8, power), torch.randn(21, 8)
-    optimizer = torch.optim.Adam(lifelong.predictor.parameters(), 3e-3)
-    for _ in range(20):
-        lifelong(kinds[torch.randint(20, (2048,))], optimizer)
-    multiplier = lifelong(kinds[[*range(20)] * 5 + [20]], optimizer)
-    assert multiplier[-1] > 10 * multiplier[:-1].max() if power else (multiplier == 1).all()
+def test_fingerprints_tell_what_changed_with_and_without_where():
+    obs = torch.zeros(7, 3, 4, 3, dtype=torch.uint8)
+    next_obs = obs.clone()
+    next_obs[0, 0, 1] = next_obs[1, 1, 0] = next_obs[5, 0, 1] = 200  # the same thing, here and there
+    next_obs[2, 0, 1] = 3  # a faint thing
+    obs[3, 0, 1] = 200  # the first thing undone
+    obs[5, 2, 2] = next_obs[5, 2, 2] = 99  # the first thing, beside something that stays
+    obs[6, 0, 1], next_obs[6, 0, 1] = 9, 200  # the first thing, on another ground
+    where, what = cen.fingerprints(obs, next_obs, 32)
+    same = [(torch.cdist(x[:1], x)[0] < 1).tolist() for x in (where, what)]
+    assert same == [[1, 0, 0, 0, 0, 1, 0], [1, 1, 0, 0, 0, 1, 0]]
+    assert not where[4].any() and not what[4].any() and 0.5 < what[2].norm() / what[0].norm() < 2
 
 
 @pytest.mark.parametrize("balance, share", [(0, 0.05), (1, 0.5)])
@@ -98,7 +106,7 @@ def lamp_world(count):
 
 @pytest.mark.parametrize("balance", [0, 1])
 def test_cen_finds_the_effects_of_eq_3_12(balance, float32):
-    model, replay = cen.Embedding((1, 3, 3), 4, cen.Args()), cen.Replay(400, (1, 3, 3), balance, CPU)
+    model, replay = cen.CEN((1, 3, 3), 4, cen.Args(embed="latent")), cen.Replay(400, (1, 3, 3), balance, CPU)
     replay.add(*lamp_world(400))
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 600)
@@ -108,6 +116,29 @@ def test_cen_finds_the_effects_of_eq_3_12(balance, float32):
     controlled, normal = (effect.mean(1)[:, 0] for effect in model.effects(*lamp_world(4)[:2]))
     assert_close(normal, torch.tensor([[0.4, 0.2, 0]] * 4), atol=0.03, rtol=0)
     assert_close(controlled, torch.tensor([[0, 0.6, 0]] + [[0, -0.2, 0]] * 3), atol=0.03, rtol=0)
+
+
+def test_the_mask_keeps_a_dark_avatar_and_a_first_event_and_drops_a_bright_flicker():
+    def world(count):
+        """Action 0 of 4 moves the avatar along row 0. Row 4 is noise."""
+        obs, action = torch.zeros(count, 5, 5, 3, dtype=torch.uint8), torch.arange(count) % 4
+        obs[:, 0, 0] = 30
+        next_obs = obs.clone()
+        next_obs[action == 0, 0, :2] = obs[action == 0, 0, :2].flip(1)
+        obs[:, 4], next_obs[:, 4] = torch.randint(100, 256, (2, count, 5, 3))
+        return obs, action, next_obs
+
+    model = cen.CEN((5, 5, 3), 4, cen.Args())
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    for _ in range(300):
+        cen.descend(optimizer, model.loss(*world(32), torch.ones(32))[0])
+    obs, action, next_obs = world(4)
+    next_obs[1, 1, 4] = 77  # nothing has ever happened there
+    embedding = model(obs, action, next_obs)
+    next_obs[:, 4] = obs[:, 4]
+    where, what = cen.fingerprints(obs, next_obs, 32)
+    assert_close(embedding, torch.stack([where, where, what], 1))
+    assert what.any(1).tolist() == [True, True, False, False]
 
 
 def test_inverse_model_learns_what_can_be_known():
@@ -123,7 +154,7 @@ def test_inverse_model_learns_what_can_be_known():
 @pytest.mark.parametrize("module, used", [(cen, [True, True, False]), (inverse, [False, False, True])])
 @pytest.mark.parametrize("shape", [(5, 6, 3), (84, 84, 3)])
 def test_what_each_embedding_looks_at(module, used, shape):
-    model = module.Embedding(shape, 4, module.Args()).eval()
+    model = module.Embedding(shape, 4, module.Args(embed="latent")).eval()
     frames = torch.randint(256, (4, 2, *shape), dtype=torch.uint8)
     one, other = [frames[0], torch.tensor([0, 1]), frames[1]], [frames[2], torch.tensor([2, 3]), frames[3]]
     assert model(*one).shape == (2, 32)
@@ -132,14 +163,59 @@ def test_what_each_embedding_looks_at(module, used, shape):
 
 @pytest.mark.parametrize("module", [cen, inverse])
 def test_bonus_waits_stores_true_pairs_and_reads_the_frozen_copy(module):
-    args = module.Args(env_id="empty", num_envs=4, max_episode_steps=5, bonus_start=64, embedding_refresh=3)
-    player = module.Player(module.Agent((10, 13, 3), 5, 2, 2), module.make_envs(args), [0])
+    player, args = player_for(
+        module, env_id="empty", num_envs=4, max_episode_steps=5, bonus_start=64, embedding_refresh=3
+    )
     bonus, paid, fresh = module.Bonus((10, 13, 3), 5, args, CPU), [], []
     for i in range(5):
-        paid.append(bool(bonus(player.play(8)[0], 32 * i)[0].any()))
+        paid.append(bool(bonus(player.play(8), 32 * i)[0].any()))
         fresh.append(all(map(torch.equal, bonus.frozen.parameters(), bonus.embedding.parameters())))
     assert paid == [False, False, True, True, True] and fresh == [True, False, False, True, False]
     obs, action, next_obs, _ = next(bonus.replay.batches(1, 2000))
     before, after = ((frames == 255).all(3).nonzero() for frames in (obs, next_obs))
     moves = torch.tensor([[0, 0], [0, -1], [-1, 0], [0, 1], [1, 0]])[action]
     assert torch.equal(after[:, 1:], (before[:, 1:] + moves).clamp(torch.tensor(1), torch.tensor([8, 11])))
+
+
+@pytest.mark.parametrize("module", [cen, inverse])
+def test_bonus_is_episodic_times_lifelong_and_forgets_at_a_time_out(module):
+    flags = {"bonus_start": 0, "num_neighbours": 2, "place_share": 0.25, "max_episode_steps": 6}
+    player, args = player_for(module, env_id="empty", **flags)
+    bonus, rollout = module.Bonus((10, 13, 3), 5, args, CPU), player.play(20)
+    embeddings = bonus.frozen(*(x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)))
+    episodic = algorithm_2(embeddings[:, 0].view(6, 20, 32).numpy(), rollout.done.numpy(), 2, 99)
+    rarities = []
+    for part in (1, 2):
+        _, kind, counts = (embeddings[:, part] > 0).unique(dim=0, return_inverse=True, return_counts=True)
+        rarities.append((1 / counts[kind] / (1 / counts[kind]).mean()).view(6, 20).numpy())
+    assert rollout.done.any() and not rollout.terminated.any()
+    np.testing.assert_allclose(bonus(rollout, 0)[0], episodic * (0.25 * rarities[0] + 0.75 * rarities[1]), rtol=0.01)
+
+
+def test_the_inverse_script_gives_its_multiplier_the_unmasked_change():
+    model, frames = inverse.Embedding((1, 6, 3), 4, inverse.Args()), torch.randint(256, (2, 3, 1, 6, 3)).byte()
+    expected = [model.encoder(frames[1]).float(), *inverse.fingerprints(*frames, 32)]
+    assert_close(model(frames[0], torch.zeros(3), frames[1]), torch.stack(expected, 1))
+
+
+@pytest.mark.parametrize("anneal", [True, False])
+def test_train_weights_the_bonus_and_anneals(anneal, tmp_path, monkeypatch):
+    calls, update = [], cen.ppo_update
+    monkeypatch.setattr(cen.Bonus, "forward", lambda self, rollout, steps: (torch.full((4, 8), 1.0 + steps), {}))
+    monkeypatch.setattr(cen, "ppo_update", lambda *inputs: calls.append(inputs) or update(*inputs))
+    flags = "--env-id Clock-v0 --bonus-coef 0.5 --ent-coef 0.3 --learning-rate 0.03 --gamma 0 --bonus-gamma 0.25"
+    run(cen, tmp_path, *flags.split(), "--anneal" if anneal else "--no-anneal")
+    shares = [1, 2 / 3, 1 / 3] if anneal else [1, 1, 1]
+    for steps, left, (_, optimizer, _, rewards, gammas, args) in zip([0, 32, 64], shares, calls, strict=True):
+        assert_close(rewards, torch.tensor([5, 0.5 * left * (1 + steps)]).expand(4, 8, 2))
+        assert gammas.tolist() == [0, 0.25] and [args.ent_coef, args.learning_rate] == pytest.approx(
+            [0.3 * left, 0.03 * left]
+        )
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.03 * left)
+
+
+def test_only_a_bonus_finds_the_end_of_the_corridor(script, tmp_path):
+    flags = "--env-id Corridor-v0 --num-envs 32 --num-steps 16 --total-timesteps 25000 --max-episode-steps 30"
+    bonus = ["--bonus-start", "0"] if hasattr(script, "Bonus") else []
+    result = run(script, tmp_path, *flags.split(), *bonus)["final_return"]
+    assert result > 0.9 if bonus else result == 0

@@ -1,11 +1,10 @@
 import hashlib
-import importlib.util
 import json
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from conftest import ROOT
+from conftest import ROOT, needs_griddly
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 import ppo_lstm as ppo
@@ -14,7 +13,6 @@ RECORDED = ROOT.parent / "shared/data/clusters-episodes.jsonl"
 PERFECT_GAME = (
     "1112222221433444341122212333341222142334144341221411122144333333441111121211432343334443311414414432233414122"
 )
-needs_griddly = pytest.mark.skipif(not importlib.util.find_spec("griddly"), reason="Griddly has no wheel here")
 
 
 def board(frame):
@@ -93,9 +91,9 @@ def test_batched_clusters_equals_separate_games():
         ("clusters", (10, 13, 3), 5),
         ("empty", (10, 13, 3), 5),
         ("doorkey", (16, 16, 3), 7),
-        ("BabyAI-GoToLocal-v0", (8, 8, 3), 7),
+        ("BabyAI-GoToLocal-v0", (9, 8, 3), 7),
         ("ALE/Pong-v5", (84, 84, 3), 6),
-        ("conftest:DelayedCue-v0", (84, 84, 3), 2),
+        ("conftest:DelayedCue-v0", (3, 3, 3), 2),
         pytest.param("GDY-Sokoban-v0", None, 5, marks=needs_griddly),
         pytest.param("GDY-Zelda-v0", None, 10, marks=needs_griddly),
         pytest.param(str(ROOT / "tests/clusters.yaml"), (10, 13, 3), 5, marks=needs_griddly),
@@ -133,21 +131,22 @@ def test_doorkey_thesis_is_seed_0_of_the_authors_gym():
     """Gym 0.18 hashed a seed with SHA-512, and gave the first eight bytes to NumPy's older generator."""
     old = gym.make("MiniGrid-DoorKey-16x16-v0").unwrapped
     old._rand_int = np.random.RandomState(np.frombuffer(hashlib.sha512(b"0").digest()[:8], "<u4")).randint
-    ours = ppo.make_env("doorkey-thesis", 9, False)
+    ours = ppo.make_env(ppo.Args(env_id="doorkey-thesis"))
     old.reset(), ours.reset(seed=3)
     assert ours.unwrapped.pprint_grid() == old.pprint_grid()
 
 
 def test_minigrid_frames_follow_the_untouched_env():
-    ours, real = ppo.make_env("MiniGrid-DoorKey-5x5-v0", 10_000, False), gym.make("MiniGrid-DoorKey-5x5-v0")
+    ours, real = ppo.make_env(ppo.Args(env_id="MiniGrid-DoorKey-5x5-v0")), gym.make("MiniGrid-DoorKey-5x5-v0")
     ours.reset(seed=0), real.reset(seed=0)
     colours, wins = {}, 0
     for action in np.random.default_rng(0).integers(7, size=6000):
-        frame, *outcome, _ = ours.step(action)
+        frame, *outcome, info = ours.step(action)
         assert outcome == list(real.step(action)[1:4])
         world = real.unwrapped
         cells = world.grid.encode()
-        cells[tuple(world.agent_pos)] = 10, 0, world.agent_dir
+        cells[tuple(world.agent_pos)] = 10, world.carrying is not None, world.agent_dir
+        assert info["avatar"].tolist() == [*world.agent_pos[::-1], world.agent_dir]
         for x, y in np.ndindex(5, 5):
             assert colours.setdefault(cells[x, y].tobytes(), frame[y, x].tobytes()) == frame[y, x].tobytes()
         wins += outcome[1]
@@ -156,23 +155,29 @@ def test_minigrid_frames_follow_the_untouched_env():
     assert wins and len(set(colours.values())) == len(colours)
 
 
-def test_every_kind_has_a_colour_and_the_avatar_is_the_brightest():
-    assert max(ppo.MiniGridFrames.KINDS.values()) < len(ppo.PALETTE)
-    assert set(ppo.PALETTE.sum(1).argsort()[-4:]) == set(range(ppo.AVATAR, ppo.OTHER))
+@pytest.mark.parametrize(
+    "level, fault",
+    [
+        ("www w.w www", "exactly one avatar"),
+        ("wwww wAAw wwww", "exactly one avatar"),
+        ("www wA. www", "wall all round"),
+        ("wwww wA_w wwww", "no spaces"),
+        ("www wA.w www", "equal length"),
+    ],
+)
+def test_a_faulty_level_is_named(level, fault):
+    with pytest.raises(ppo.RunError, match=fault):
+        ppo.read_level(level.replace(" ", "\n").replace("_", " "))
+
+
+def test_a_level_may_be_indented_and_have_windows_line_ends():
+    assert (ppo.read_level(ppo.CLUSTERS.replace("\n", " \r\n    ")) == ppo.read_level(ppo.CLUSTERS)).all()
 
 
 def test_tiles_draw_boxes_solid_and_blocks_hollow():
     frame = ppo.render(np.array([[ppo.BLUE_BOX, ppo.BLUE_BLOCK]]), full_size=True)
     assert (frame[:, :42] == ppo.PALETTE[ppo.BLUE_BOX]).all()
     assert (frame[2, 44] == ppo.PALETTE[ppo.BLUE_BLOCK]).all() and not frame[42, 63].any()
-
-
-@pytest.mark.parametrize("shape, dtype, high", [((9, 7), np.uint8, 255), ((99, 99, 1), np.float32, 1)])
-def test_grey_and_float_images_are_scaled(shape, dtype, high):
-    env = gym.Env()
-    env.observation_space = gym.spaces.Box(0, high, shape, dtype)
-    frame = ppo.image_frames(env).observation(np.full(shape, 0.4 * high, dtype))
-    assert frame.shape == (84, 84, 3) and (frame == 102).all()
 
 
 @needs_griddly
@@ -189,3 +194,52 @@ def test_atari_trains_on_clipped_rewards_and_reports_the_score():
         _, reward, _, _, info = envs.step(np.array([1]))
         total += reward[0]
     assert 0 < 5 * total <= info["episode"]["r"][0]
+
+
+@pytest.mark.parametrize("env_id", ["ALE/Asteroids-v5", "AsteroidsNoFrameskip-v4"])
+def test_atari_steps_four_frames_and_pools_the_last_two(env_id):
+    env = ppo.make_env(ppo.Args(env_id=env_id))
+    env.reset(seed=0)
+    start = env.unwrapped.ale.getEpisodeFrameNumber()
+    lit = [env.step(0)[0][10:].any(2).sum() for _ in range(50)]
+    assert env.unwrapped.ale.getEpisodeFrameNumber() - start == 200 and env._max_episode_steps == 27_000
+    assert min(lit) > 80  # the ship alone, which is all that every fourth frame shows, has about 10 pixels
+
+
+@needs_griddly
+def test_a_gdy_object_hides_those_with_a_lower_z(tmp_path):
+    (tmp_path / "c:my game.YAML").write_text("""
+Version: "0.1"
+Environment: {Name: Row, Player: {AvatarObject: me}, Levels: ["a/z m/z a z .\\n"]}
+Actions: [{Name: move, Behaviours: [{Src: {Object: me, Commands: [{mov: _dest}]}, Dst: {Object: zone}}]}]
+Objects: [{Name: apple, MapCharacter: a, Z: 3}, {Name: me, MapCharacter: m, Z: 2}, {Name: zone, MapCharacter: z, Z: 1}]
+""")
+    frames, info = envs_for(str(tmp_path / "c:my game.YAML")).reset()
+    on_zone, avatar, apple, zone, empty = frames[0, 0].tolist()
+    assert (
+        on_zone == apple != zone and (avatar, empty) == ([255] * 3, [0] * 3) and info["avatar"].tolist() == [[0, 1, 0]]
+    )
+
+
+@pytest.mark.parametrize("env_id", ["clusters", "MiniGrid-DoorKey-8x8-v0"])
+@pytest.mark.parametrize("distractor", ["disco", "spiders", "tv"])
+def test_a_distractor_changes_only_its_own_pixels(distractor, env_id):
+    plain, noisy, again = (envs_for(env_id, 3, max_episode_steps=9, distractor=x) for x in ("none", *[distractor] * 2))
+    before, last = plain.reset(seed=0)[0], noisy.reset(seed=0)[0]
+    again.reset(seed=0)
+    ground, moved = 0 if distractor == "spiders" else plain.metadata["wall"], []
+    for actions in np.random.default_rng(0).integers(plain.single_action_space.n, size=(40, 3)):
+        (obs, *outcome, info), (painted, *same, noisy_info) = plain.step(actions), noisy.step(actions)
+        np.testing.assert_equal((outcome, painted), (same, again.step(actions)[0]))
+        assert (obs[(obs != painted).any(3)] == ground).all() and (obs != painted).any()
+        for env, done in enumerate(outcome[1] | outcome[2]):
+            if done:
+                final = info["final_obs"][env]
+                assert (final[(final != noisy_info["final_obs"][env]).any(2)] == ground).all()
+            else:
+                moved.append((((painted != last) & (obs == before).all(3, keepdims=True))[env].any(), actions[env]))
+        before, last = obs, painted
+    if distractor == "tv":
+        assert all(changed == (action == plain.metadata["idle_action"]) for changed, action in moved)
+    else:
+        assert np.mean([changed for changed, _ in moved]) > 0.8

@@ -2,6 +2,7 @@
 
 import errno
 import importlib.util
+import itertools
 import json
 import os
 import signal
@@ -9,10 +10,13 @@ import subprocess
 import sys
 import time
 
+import conftest
+import gymnasium as gym
 import imageio.v2 as imageio
+import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY
+from conftest import ROOT, TINY, needs_griddly, summary
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
@@ -20,16 +24,10 @@ import ppo_lstm
 import ppo_lstm_ngu_cen as cen
 
 GAME = (ROOT / "tests/clusters.yaml").read_text()
-needs_griddly = pytest.mark.skipif(not importlib.util.find_spec("griddly"), reason="Griddly has no wheel here")
 
 
 def run(folder, *flags, script=cen):
-    script.main([*TINY, "--run-dir", str(folder), *flags])
-    return summary(folder)
-
-
-def summary(folder):
-    return json.loads((folder / "summary.json").read_text())
+    return conftest.run(script, folder, *flags)
 
 
 def checkpoint(folder):
@@ -42,10 +40,7 @@ def curves(folder):
 
 
 def refusal(*flags, script=cen):
-    with pytest.raises(SystemExit) as stop:
-        script.main([str(flag) for flag in flags])
-    assert stop.value.code.startswith("error: ") and "\n" not in stop.value.code
-    return stop.value.code
+    return conftest.refusal(script, *flags)
 
 
 def command(folder, *flags, before="pass"):
@@ -55,7 +50,7 @@ def command(folder, *flags, before="pass"):
 
 def test_summary_and_tags(script, tmp_path):
     result = run(tmp_path, "--total-timesteps", "100", script=script)
-    assert result["format_version"] == 1 and result["steps"] == 96 and result["args"]["num_envs"] == 4
+    assert result["format_version"] == 2 and result["steps"] == 96 and result["args"]["num_envs"] == 4
     assert result["sps"] > 0 and result["wall_seconds"] > 0 and result["versions"]["torch"] and result["device"]
     assert result["final_return"] <= 0  # the bonus is not part of it
     charts = [f"charts/{tag}" for tag in "episodic_return episodic_length SPS learning_rate".split()]
@@ -63,8 +58,43 @@ def test_summary_and_tags(script, tmp_path):
     assert set(curves(tmp_path)) >= {*charts, *losses}
 
 
-def test_final_return_is_null_when_no_episode_ended(tmp_path):
-    assert run(tmp_path, "--env-id", "empty", "--max-episode-steps", "99")["final_return"] is None
+def test_a_run_says_what_it_does_and_shows_what_it_pays_for(tmp_path, capsys):
+    run(tmp_path, "--env-id", "doorkey")
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert all(words in first for words in (summary(tmp_path)["device"], "(16, 16, 3)", " gamma=0.99 "))
+    assert "the mean of 4 episodes" in last
+    pictures = EventAccumulator(str(tmp_path)).Reload().Tags()["images"]
+    assert set(pictures) == {f"pictures/{name}" for name in ("frame", "normal_effect", "controlled_effect", "mask")}
+    assert curves(tmp_path).keys() > {"bonus/episodic", "bonus/lifelong"}
+
+
+class Lengths(gym.Env):
+    """Every other copy of this env ends an episode with 1 after a step. The others take 15 steps to end with 0."""
+
+    action_space, observation_space = gym.spaces.Discrete(2), gym.spaces.Box(0, 255, (1, 1), np.uint8)
+    copies = itertools.cycle([1, 15])
+
+    def __init__(self):
+        self.length = next(self.copies)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros((1, 1), np.uint8), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.zeros((1, 1), np.uint8), float(self.length == 1), self.time == self.length, False, {}
+
+
+gym.register("Lengths-v0", Lengths)
+
+
+def test_returns_do_not_favour_short_episodes(tmp_path):
+    result = run(tmp_path, "--env-id", "Lengths-v0")
+    assert (result["final_return"], result["final_episodes"]) == (0.5, 4)
+    assert [point.value for point in EventAccumulator(str(tmp_path)).Reload().Scalars("charts/recent_return")] == [
+        0.5
+    ] * 3
 
 
 def test_same_seed_same_run(script, tmp_path):
@@ -91,7 +121,12 @@ def test_thesis_preset_runs_and_explicit_flags_win(script, tmp_path):
         ("--env-id MiniGrid-Doorkey-8x8-v0", "MiniGrid-DoorKey-8x8-v0"),
         ("--env-id ALE/Pnog-v5", "ALE/Pong-v5"),
         ("--env-id absent:Env-v0", "absent"),
-        ("--env-id CartPole-v1", "must be images"),
+        ("--env-id Pendulum-v1", "must be discrete"),
+        ("--env-id MontezumaRevenge-v5", "did you mean ALE/MontezumaRevenge-v5?"),
+        ("--env-id CartPole-v1 --first-person", "--first-person"),
+        ("--first-person", "--first-person"),
+        ("--env-id CartPole-v1 --distractor tv", "--distractor"),
+        ("--preset thesis --distractor tv", "--distractor"),
         pytest.param("--env-id GDY-Sokobn-v0", "GDY-Sokoban-v0", marks=needs_griddly),
         pytest.param("--env-id GDY-GriddlyRTS-v0", "2 players", marks=needs_griddly),
         pytest.param("--env-id absent.yaml", "no such GDY file", marks=needs_griddly),
@@ -126,7 +161,9 @@ def test_broken_gdy_file(text, tmp_path):
 def test_a_run_follows_its_moved_gdy_file(tmp_path):
     (tmp_path / "old.yaml").write_text(GAME)
     run(tmp_path / "run", "--env-id", str(tmp_path / "old.yaml"))
-    moved = str((tmp_path / "old.yaml").rename(tmp_path / "new.yaml"))
+    (tmp_path / "other.yaml").write_text(GAME)
+    assert "cannot change" in refusal("--resume", tmp_path / "run", "--env-id", tmp_path / "other.yaml")
+    moved = str((tmp_path / "old.yaml").rename(tmp_path / "new.YAML"))
     flags = ["--env-id", moved, "--total-timesteps", "128", "--embedding-learning-rate", "1e-5"]
     cen.main(["--resume", str(tmp_path / "run"), *flags])
     assert summary(tmp_path / "run")["steps"] == 128
@@ -144,11 +181,13 @@ def test_a_saved_run_is_protected(tmp_path):
     saved = (tmp_path / "checkpoint.pt").read_bytes()
     assert "not empty" in refusal(*TINY, "--run-dir", tmp_path)
     assert "cannot change" in refusal("--resume", tmp_path, "--env-id", "empty")
+    with pytest.raises(cen.RunError, match="cannot change"):
+        cen.train(cen.Args(env_id="empty", resume=str(tmp_path)))
     assert "do not fit" in refusal("--resume", tmp_path, "--view-radius", "2")
     assert "ppo_lstm_ngu_cen" in refusal("--resume", tmp_path, script=ppo_lstm)
     assert (tmp_path / "checkpoint.pt").read_bytes() == saved
-    torch.save(checkpoint(tmp_path) | {"format_version": 2}, tmp_path / "checkpoint.pt")
-    assert "format 2" in refusal("--evaluate", tmp_path)
+    torch.save(checkpoint(tmp_path) | {"format_version": 3}, tmp_path / "checkpoint.pt")
+    assert "format 3" in refusal("--evaluate", tmp_path)
     (tmp_path / "checkpoint.pt").write_bytes(saved[:1000])
     assert "damaged" in refusal("--evaluate", tmp_path)
 
@@ -170,17 +209,19 @@ def test_resume_restores_everything_and_continues_one_curve(script, tmp_path):
     assert curves(tmp_path)["losses/entropy"] == [32, 64, 96, 128, 160]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_run(stop, tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_saves_the_run_and_no_second_process_gets_in(stop, tmp_path):
     process = command(tmp_path, "--total-timesteps", "100000000", "--checkpoint-seconds", "9999")
     try:
         while process.poll() is None and not any(path.stat().st_size > 2000 for path in tmp_path.glob("events*")):
             time.sleep(0.05)
+        assert "another process" in refusal("--resume", tmp_path)
         process.send_signal(stop)
         assert process.wait(60) == 130
     finally:
         process.kill()
     assert summary(tmp_path)["steps"] == checkpoint(tmp_path)["progress"]["steps"] > 0
+    assert summary(tmp_path)["final_return"] is None
 
 
 def test_kill_9_during_a_save(tmp_path):
@@ -228,14 +269,30 @@ def test_every_video_is_large_and_whole(tmp_path):
 def test_track_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    assert command(tmp_path, "--track").wait(120) == 0
+    assert command(tmp_path, "--track", "--wandb-project-name", "mine-own", "--wandb-entity", "us").wait(120) == 0
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert b"losses/entropy" in log.read_bytes()
+    assert b"mine-own" in log.read_bytes() and 3 <= log.read_bytes().count(b"losses/entropy") <= 4  # and the summary
+    assert len(list(tmp_path.rglob("events.*"))) == 1
 
 
-@pytest.mark.parametrize("env_id", ["doorkey", "doorkey-thesis", "MiniGrid-Empty-5x5-v0", "BabyAI-GoToLocal-v0"])
-def test_minigrid_has_its_own_defaults_below_flags_and_the_thesis_preset(script, env_id):
-    flags = ["--env-id", env_id]
-    assert (script.parse_args(flags).gamma, script.parse_args([]).gamma) == (0.99, 0.9995)
-    assert script.parse_args([*flags, "--gamma", "0.9995"]).gamma == 0.9995
-    assert script.parse_args([*flags, "--preset", "thesis"]).gamma == 0.95
+@pytest.mark.parametrize("given, gamma", [({}, 0.9995), ({"env_id": "doorkey"}, 0.99), ({"preset": "thesis"}, 0.95)])
+def test_python_the_command_line_and_the_help_have_the_same_defaults(script, given, gamma, capsys):
+    flags = [word for name, value in given.items() for word in (script.flag(name), value)]
+    assert script.parse_args(flags) == script.Args(**given) and script.Args(**given).gamma == gamma
+    assert script.parse_args([*flags, "--gamma", "0.99"]).gamma == script.Args(**given, gamma=0.99).gamma == 0.99
+    with pytest.raises(SystemExit):
+        script.main([*flags, "--help"])
+    assert f"reward (default: {gamma})" in " ".join(capsys.readouterr().out.replace("│", " ").split())
+    with pytest.raises(TypeError, match="gama"):
+        script.Args(gama=1)
+
+
+def test_the_thesis_preset_has_the_published_values_and_none_of_ours():
+    published = """num_envs=16 num_steps=128 num_minibatches=4 update_epochs=10 learning_rate=0.0005 gamma=0.95
+    bonus_gamma=0.95 gae_lambda=0.95 clip_coef=0.2 ent_coef=0.01 max_grad_norm=0.5 vf_coef=0.5 max_episode_steps=10000
+    memory_size=10000 bonus_coef=0.001 num_neighbours=10 bonus_start=10000 embedding_size=32 normal_coef=0.01
+    embedding_learning_rate=0.0001 embedding_batch_size=512 embed=latent norm_adv=True
+    norm_reward=False anneal=False barrier_share=0.0 lifelong_power=0.0 replay_balance=0.0"""
+    for env_id in ("clusters", "doorkey"):
+        flags = {f"{name}={value}" for name, value in vars(cen.Args(env_id=env_id, preset="thesis")).items()}
+        assert set(published.split()) <= flags

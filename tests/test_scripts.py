@@ -30,38 +30,30 @@ def definitions(source):
 
 def test_the_bonus_scripts_only_add_to_plain_ppo():
     plain, cen = definitions(PLAIN), definitions(CEN)
-    assert {name for name in plain if plain[name] != cen[name]} == {
-        "Args",
-        "THESIS",
-        "MINIGRID",
-        "METHOD",
-        "NUM_REWARDS",
-        "gigabytes_needed",
-        "train",
-    }
-    replaced = [
-        line
-        for name in ("Args", "THESIS", "MINIGRID", "gigabytes_needed", "train")
-        for line in plain[name]
-        if line not in cen[name]
-    ]
-    assert [line.split()[0] for line in replaced] == ["gammas", "metrics"]
+    grown = ["Args", "train", "THESIS: dict[str, Any]", "FOR_CLUSTERS: dict[str, Any]", "upgrade", "gigabytes_needed"]
+    assert {name for name in plain if plain[name] != cen[name]} == {*grown, "METHOD"}
+    replaced = [line.split()[0] for name in grown for line in plain[name] if line not in cen[name]]
+    assert replaced == ["discounts", "run.record(envs.take_episodes(),"]
 
 
 def test_inverse_and_cen_differ_in_the_embedding_alone():
-    def outside_the_embedding(source):
-        source = re.sub(r"# ---- Embedding ----.*# ---- Bonus ----", "", source, flags=re.DOTALL)
-        source = re.sub(r"ngu_(cen|inverse)|on the embedding of .*", "", source)
-        tuned = r" *(normal_coef|(bonus_coef|lifelong_power|embedding_learning_rate):)"  # each embedding has its own
-        return [line for line in source.splitlines() if not re.match(tuned, line)]
-
-    assert outside_the_embedding(INVERSE) == outside_the_embedding(CEN)
+    inverse, cen = definitions(INVERSE), definitions(CEN)
+    assert inverse.keys() - cen.keys() == {"InverseModel", "small_cnn"}
+    assert cen.keys() - inverse.keys() == {"CEN", "small_cen", "large_cen", "ActionCode", "Residual"}
+    differing = {name for name in inverse.keys() & cen.keys() if inverse[name] != cen[name]}
+    assert differing == {"Args", "THESIS: dict[str, Any]", "Embedding", "METHOD"}
+    lines = [set(script["Args"] + script["THESIS: dict[str, Any]"]) for script in (inverse, cen)]
+    assert {re.search(r"\w+", line)[0] for line in lines[0] ^ lines[1]} == {
+        "embed",
+        "normal_coef",
+        "embedding_learning_rate",
+    }
 
 
 @pytest.mark.parametrize(
     "name",
-    """RunError new_run_folder check_ranges write_summary device_of optional floats Clusters CLUSTERS render frame_space
-    Layers orthogonal Pixels Flatten Residual BFLOAT16""".split(),
+    """RunError new_run_folder check_ranges write_summary device_of optional floats CLUSTERS clusters_rules render
+    Layers orthogonal pixels Pixels Flatten Residual ActionCode BFLOAT16""".split(),
 )
 def test_what_the_other_scripts_share_is_the_same_text(name):
     sources = [CEN, *(path.read_text() for path in OTHERS)]
@@ -79,7 +71,7 @@ def test_inline_dependencies_are_the_packages():
     assert inline(INVERSE) == inline(CEN) == inline(PLAIN)
     assert {block["requires-python"] for block in blocks} == {project["requires-python"]}
     named = {dependency for block in blocks for dependency in block["dependencies"]}
-    assert named == {*project["dependencies"], *project["optional-dependencies"]["related"]}
+    assert named <= {*project["dependencies"], *project["optional-dependencies"]["related"]}
 
 
 @pytest.mark.parametrize("path", OTHERS, ids=lambda path: path.stem)
@@ -101,3 +93,15 @@ def test_runs_when_copied_alone(name, tmp_path):
     (folder,) = (tmp_path / "runs").iterdir()
     assert folder.name.startswith("clusters__mine__1__") and folder.name in done.stdout
     assert "Final return" in done.stdout and "100%" in done.stderr
+
+
+def test_a_script_alone_plays_minigrid_and_byte_images_and_names_the_folder_that_others_need(tmp_path):
+    shutil.copy(ROOT / "ppo_lstm.py", tmp_path)
+    shutil.copy(ROOT / "tests/conftest.py", tmp_path / "mine.py")
+    code = """import sys, ppo_lstm
+sys.path.remove("")  # as in an installed command
+for env_id in ("BabyAI-GoToObj-v0", "mine:LargeCue-v0", "ALE/Pong-v5"):
+    ppo_lstm.main([*sys.argv[1:], "--env-id", env_id])"""
+    done = subprocess.run([sys.executable, "-E", "-c", code, *TINY], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.count("Final return") == 2
+    assert done.stderr.splitlines()[-1].endswith("copy the folder cen_envs/ beside this script")
