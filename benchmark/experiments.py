@@ -85,6 +85,12 @@ BASELINES = {
     "key-corridor": (INVERSE, RAW, PLAIN),
 }
 EXPERIMENTS += [e._replace(scripts=BASELINES.get(e.name, (PLAIN,)), seeds=THREE) for e in EXPERIMENTS]
+MEMORY, IN_FIRST_PERSON = "MiniGrid-MemoryS7-v0", f"--first-person {length(8e5)}"
+EXPERIMENTS += [
+    Experiment("main", "memory", MEMORY, (CEN, "no_memory"), THREE, IN_FIRST_PERSON),
+    Experiment("main", "cartpole", "CartPole-v1", (CEN,), THREE, length(2e5)),
+    Experiment("main", "empty", "empty", SCRIPTS, THREE, length(4e5)),
+]
 
 # These were chosen before any tuning, and never used in it.
 UNSEEN = (

@@ -73,7 +73,7 @@ def main(folders: tyro.conf.Positional[list[Path]], out: Path = Path("curves")) 
         if not summaries:
             print(f"Left out {given}: it holds no PPO run", file=sys.stderr)
         for folder, summary in summaries.items():
-            if folder == given.resolve() or not re.fullmatch(r"\d+\..*", folder.name):  # 1.old was set aside
+            if folder == given.resolve() or not re.fullmatch(r"\d+\.\D.*", folder.name):  # 1.old was set aside
                 rows.append({"folder": folder, "steps": summary["steps"], "args": summary["args"]})
     if not rows:
         sys.exit("error: there is no run to plot")

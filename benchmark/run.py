@@ -50,15 +50,15 @@ class Run(NamedTuple):
 def choose(args: Args) -> list[Experiment]:
     """Part of the suite, or, if a script or an env is not in it, each of those scripts on each of those envs."""
     suite = [experiment for experiment in EXPERIMENTS if experiment.suite == args.suite]
-    if unknown := set(args.experiments) - {e.name for e in suite}:
-        sys.exit(f"error: unknown {', '.join(sorted(unknown))}; choose from {', '.join(e.name for e in suite)}")
-    suite = [e for e in suite if e.name in (args.experiments or [e.name])]
+    known = dict.fromkeys(e.name for e in suite)
+    if unknown := set(args.experiments) - known.keys():
+        sys.exit(f"error: unknown {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
+    suite = [e for e in suite if e.name in (args.experiments or [e.name]) and e.env in (args.envs or [e.env])]
     scripts = tuple(script.removesuffix(".py") for script in args.scripts)
     if set(scripts) <= {script for e in suite for script in e.scripts} and set(args.envs) <= {e.env for e in suite}:
-        suite = [e for e in suite if e.env in (args.envs or [e.env])]
         return [e._replace(scripts=tuple(s for s in e.scripts if s in (scripts or [s]))) for e in suite]
     if args.experiments:
-        return [e._replace(scripts=scripts or e.scripts) for e in suite if e.env in (args.envs or [e.env])]
+        return list({e.name: e._replace(scripts=scripts or e.scripts) for e in suite}.values())
     names = {env: re.sub(r"[^\w.-]+", "-", env).lstrip("-.") for env in args.envs or ["clusters"]}
     return [Experiment("own", name, env, scripts or SCRIPTS, THREE) for env, name in names.items()]
 

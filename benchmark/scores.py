@@ -20,7 +20,7 @@ def read_scores(suite: str, root: Path) -> pd.DataFrame:
     for experiment in (e for e in EXPERIMENTS if e.suite == suite):
         for folder in seed_folders(root / experiment.name, "*"):
             summary, probes = read_summary(folder), folder / "probes.json"
-            summary |= json.loads(probes.read_text()) if probes.exists() else {}
+            summary = json.loads(probes.read_text()) | summary if probes.exists() else summary
             scores = {name: value for name, value in summary.items() if isinstance(value, int | float)}
             del scores["format_version"]
             if "variables" in summary:

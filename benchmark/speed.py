@@ -50,9 +50,9 @@ def measure(threads: int, work: str, *inputs: object) -> dict[str, Any]:
 def against_peers(threads: int) -> pd.DataFrame:
     thesis, fast = "--env-id doorkey --preset thesis --no-cuda", "--env-id doorkey --no-cuda"
     cases: dict[str, tuple[tuple, tuple]] = {
-        "PPO, thesis preset": (("script", "ppo_lstm", 2, thesis), ("recurrent_ppo", 2, thesis)),
-        "the same, ours in float32": (("script", "ppo_lstm", 2, thesis, "float32"), ("recurrent_ppo", 2, thesis)),
-        "PPO, fast preset": (("script", "ppo_lstm", 60, fast), ("recurrent_ppo", 15, fast)),
+        "PPO, thesis preset, float32": (("script", "ppo_lstm", 1, thesis, "bfloat16"), ("recurrent_ppo", 1, thesis)),
+        "PPO, fast preset, float32": (("script", "ppo_lstm", 30, fast, "bfloat16"), ("recurrent_ppo", 10, fast)),
+        "the same, ours in bfloat16": (("script", "ppo_lstm", 30, fast), ("recurrent_ppo", 10, fast)),
         "bonus, episodes of 500": (("episodic_bonus", 500), ("pseudo_counts", 500)),
         "bonus, episodes of 2,500": (("episodic_bonus", 2500), ("pseudo_counts", 2500)),
     }
@@ -64,32 +64,30 @@ def against_peers(threads: int) -> pd.DataFrame:
 
 
 def alone(threads: int, cases: Sequence[tuple]) -> pd.DataFrame:
-    rows = [{"script": case[0], "flags": ", in ".join(case[2:])} | measure(threads, "script", *case) for case in cases]
+    rows = [
+        {"script": case[0], "flags": ", without ".join(case[2:])} | measure(threads, "script", *case) for case in cases
+    ]
     return pd.DataFrame(rows).rename(columns={"sps": "steps/s", "gb": "GB"})
 
 
 SCRIPTS = [
-    *((script, 100, "--env-id clusters") for script in (CEN, "ppo_lstm_ngu_inverse", "ppo_lstm")),
-    (CEN, 60, "--env-id clusters", "float32"),
-    (CEN, 60, "--env-id doorkey"),
-    (CEN, 200, "--num-envs 8"),
-    (CEN, 4, "--num-envs 1024"),
-    (CEN, 4, "--num-steps 320"),
-    (CEN, 100, "--env-id empty --max-episode-steps 2500"),
-    (CEN, 15, "--env-id BabyAI-GoToLocal-v0"),
+    *((script, 40, "--env-id clusters") for script in (CEN, "ppo_lstm_ngu_inverse", "ppo_lstm")),
+    (CEN, 20, "--env-id MiniGrid-DoorKey-16x16-v0"),
+    (CEN, 15, "--env-id MiniGrid-MultiRoom-N6-v0"),
     (CEN, 15, "--env-id GDY-Sokoban-v0"),
+    (CEN, 15, "--env-id CartPole-v1"),
     (CEN, 1, "--env-id ALE/Pong-v5"),
 ]
+TRICKS = ["bfloat16", "run_lstm_with_resets", "in_chunks", "set_flush_denormal", "the spare block"]
+WITHOUT = [(CEN, 20, "--env-id doorkey", *trick) for trick in [(), *zip(TRICKS)]]
 GPU = [(CEN, 20, "--num-envs 4096"), ("ppo_lstm", 10, "--env-id ALE/Pong-v5"), (CEN, 5, "--preset thesis")]
 
 
-def main(suite: Literal["peers", "scripts", "gpu"] = "peers", threads: int = 2) -> None:
-    """Compare with the peers, or time the CEN script on other inputs, or on those meant for a GPU."""
-    table = against_peers(threads) if suite == "peers" else alone(threads, SCRIPTS if suite == "scripts" else GPU)
+def main(suite: Literal["peers", "scripts", "tricks", "gpu"] = "peers", threads: int = 1) -> None:
+    """Compare with the peers, or time the scripts on other inputs, without each speed trick, or on a GPU."""
+    cases: dict[str, Sequence[tuple]] = {"scripts": SCRIPTS, "tricks": WITHOUT, "gpu": GPU}
+    table = against_peers(threads) if suite == "peers" else alone(threads, cases[suite])
     print(table.to_markdown(index=False, floatfmt=",.1f", intfmt=","))
-    if suite == "scripts":
-        update, matmul = (measure(threads, *work)["sps"] / 1e9 for work in [("update_flops", ""), ("matmul_flops",)])
-        print(f"The PPO update runs at {update:.0f} GFLOP/s, and a large matrix product at {matmul:.0f}")
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ gym.register("Clock-v0", Clock)
 
 
 class Corridor(gym.Env):
-    """The far end of a corridor pays 1. Of four actions one goes on, and the others go back, so chance never arrives."""
+    """The far end of a corridor pays 1. Of four actions one goes on, and the others go back, so luck never wins."""
 
     LENGTH = 12
     action_space = gym.spaces.Discrete(4)

@@ -1,35 +1,92 @@
 import importlib
+import json
 import os
+import shlex
+import shutil
 import subprocess
 import sys
+import time
 
 import experiments
+import folders
 import numpy as np
 import pandas as pd
+import plot
 import pytest
 import report
-from conftest import ROOT
+from conftest import ROOT, run, summary
+from torch.utils.tensorboard import SummaryWriter
 
 
-def benchmark(out, flags):
-    command = [ROOT / "benchmark.sh", "--quick", "--out", out, *flags.split()]
-    return subprocess.run(command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True)
+def start(out, flags, **variables):
+    command = [ROOT / "benchmark.sh", "--quick", "--out", out, *shlex.split(flags)]
+    environment = os.environ | {"PYTHON": sys.executable} | variables
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def benchmark(out, flags, **variables):
+    process = start(out, flags, **variables)
+    stdout, stderr = process.communicate()
+    return subprocess.CompletedProcess(flags, process.returncode, stdout, stderr)
 
 
 def test_quick_mode_reports_skips_and_fails(tmp_path):
-    first = benchmark(tmp_path, "--experiments clusters empty")
+    first = benchmark(tmp_path, "--experiments clusters")
     assert first.returncode == 0, first.stdout + first.stderr
-    figures = {"clusters.png", "visits.png", "inverse-accuracy.png", "cen-loss.png", "agent.gif"}
+    figures = {"clusters.png", "clusters.pdf", "inverse-accuracy.png", "cen-loss.png", "agent.gif"}
     assert {path.name for path in (tmp_path / "report").iterdir()} == {*figures, "runs.csv", "curves.csv", "tables.md"}
-    assert len(pd.read_csv(tmp_path / "report/runs.csv")) == 6
-    assert np.load(tmp_path / "empty/ppo_lstm/1/visits.npy").sum((1, 2)).tolist() == [64] * 4
+    assert pd.read_csv(tmp_path / "report/runs.csv").agent.tolist() == list(experiments.AGENTS.values())
 
-    second = benchmark(tmp_path, "--envs empty --scripts ppo_lstm --seeds 1 -1")
-    assert second.returncode == 1 and "1 of 2 runs failed" in second.stderr
-    assert f"skipped {tmp_path}/empty/ppo_lstm/1" in second.stdout
+    shutil.copytree(tmp_path / "clusters/ppo_lstm/1", tmp_path / "clusters/ppo_lstm/1.old")
+    second = benchmark(tmp_path, "--envs clusters --scripts ppo_lstm --seeds 1 -1")
+    assert second.returncode == 1 and "1 of 2 runs failed" in second.stderr and "--seed must be" in second.stdout
+    assert f"skipped {tmp_path}/clusters/ppo_lstm/1" in second.stdout
+    assert len(pd.read_csv(tmp_path / "report/runs.csv")) == 4
 
-    stale = benchmark(tmp_path, "--envs empty --no-quick")
-    assert stale.returncode == 1 and "was made with another total_timesteps" in stale.stderr
+    stale = benchmark(tmp_path, "--envs clusters --no-quick")
+    assert stale.returncode == 1 and "was made with another max_episode_steps, total_timesteps" in stale.stderr
+
+
+def test_stopping_the_benchmark_saves_and_stops_its_runs(tmp_path):
+    folder = tmp_path / "empty/ppo_lstm/1"
+    process = start(tmp_path, "--envs empty --scripts ppo_lstm -- --total-timesteps 100000000")
+    while process.poll() is None and not any(path.stat().st_size > 2000 for path in folder.glob("events*")):
+        time.sleep(0.05)
+    process.terminate()
+    assert "Traceback" not in process.communicate()[1] and process.returncode == 130
+    assert "Stopped at step" in (tmp_path / "empty/ppo_lstm/1.log").read_text()
+    visits = np.load(folder / "visits.npy")
+    assert visits.sum() == visits[0, 1:-1, 1:-1].sum() == pytest.approx(summary(folder)["steps"], abs=64)
+
+
+def test_sbatch_options_reach_the_runs_alone(tmp_path):
+    (tmp_path / "sbatch").write_text(f'#!/bin/sh\necho "gres=$SBATCH_GRES $*" >> "{tmp_path}/calls"; echo 7')
+    (tmp_path / "sbatch").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SBATCH_GRES": "gpu:1"}
+    benchmark(tmp_path, "--experiments doorkey --slurm '--sbatch=--cpus-per-task=4' -- --gamma 0.5", **variables)
+    array, last = (tmp_path / "calls").read_text().splitlines()
+    assert (
+        array.startswith("gres=gpu:1 ")
+        and " --cpus-per-task=4 --array=0-1 " in array
+        and array.endswith("-- --gamma 0.5")
+    )
+    assert last.startswith("gres= ") and "afterany:7" in last and "cpus" not in last
+
+
+def test_plot_counts_every_seed_at_every_point_and_keeps_other_flags_apart(tmp_path, monkeypatch):
+    for seed, gamma, points in [(1, 0.9, {10: 1.0, 290: 1.0}), (2, 0.9, {100: 0.5}), (1, 0.5, {300: 2.0})]:
+        with SummaryWriter(str(folder := tmp_path / f"{gamma}-{seed}")) as writer:
+            for step, value in points.items():
+                writer.add_scalar("charts/recent_return", value, step)
+        args = {"env_id": "$e$", "exp_name": "a", "seed": seed, "gamma": gamma, "run_dir": str(folder), "resume": None}
+        (folder / "summary.json").write_text(json.dumps({"steps": 300, "args": args}))
+    drawn, draw = [], plot.draw
+    monkeypatch.setattr(plot, "draw", lambda curves, *rest: drawn.append(curves) or draw(curves, *rest))
+    plot.main([tmp_path], tmp_path / "figure")
+    means = drawn[0].groupby(["agent", "step"])["return"].agg(["mean", "count"])
+    assert means.loc["a gamma=0.9"].values.tolist() == [[0.5, 2]] * 9 + [[0.75, 2]] * 21
+    assert means.loc["a gamma=0.5", "count"].max() == 1
+    assert (tmp_path / "figure.png").exists() and (tmp_path / "figure.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_quick_mode_of_the_other_suites(tmp_path):
@@ -40,7 +97,7 @@ def test_quick_mode_of_the_other_suites(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
     assert list(stopped.parent.glob("1.stopped-*/left"))
     assert pd.read_csv(tmp_path / "report/related.csv").set_index("score").value["right"] == 1
-    assert "pixel_f1" in (tmp_path / "report/offline.md").read_text()
+    assert all(x in (tmp_path / "report/offline.md").read_text() for x in ("pixel_f1", "adm_plain_f1"))
     assert {"offline-spiders.png", "offline-training.png"} == {path.name for path in tmp_path.glob("report/*.png")}
 
 
@@ -48,7 +105,15 @@ def test_every_experiment_has_valid_flags_and_seeds_of_its_kind():
     for experiment in experiments.EXPERIMENTS:
         assert all((seed > 100) == (experiment.suite == "tuning") for seed in experiment.seeds)
         for name in experiment.scripts:
-            importlib.import_module(name).parse_args(["--env-id", experiment.env, *experiment.flags.split()])
+            fork = experiments.FORKS.get(name, experiments.Fork(script=name))
+            flags = f"--env-id {experiment.env} {experiment.flags} {fork.flags}"
+            importlib.import_module(fork.script).parse_args(flags.split())
+
+
+@pytest.mark.parametrize("name", [name for name, fork in experiments.FORKS.items() if fork.edits])
+def test_every_fork_still_applies_and_trains(name, tmp_path):
+    (tmp_path / "fork.py").write_text(experiments.fork_text(name))
+    assert run(folders.load_script(tmp_path / "fork.py"), tmp_path / "run", "--env-id", "doorkey")["steps"] == 96
 
 
 def test_coverage():

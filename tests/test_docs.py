@@ -1,11 +1,12 @@
+import os
 import re
 import subprocess
 import sys
 
 import pytest
-from conftest import ROOT, TINY
+from conftest import ROOT
 
-LEVEL, ENVIRONMENT, EMBEDDING, LIFT = re.findall(r"```python\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.S)
+ENVIRONMENT, LEVEL, EMBEDDING, LIFT = re.findall(r"```python\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.S)
 
 
 @pytest.fixture
@@ -18,10 +19,22 @@ def test_add_a_level(fork):
     assert "runs/corridor__" in fork("-c", LEVEL)
 
 
-def test_add_an_environment(fork, tmp_path):
-    (tmp_path / "lamps.py").write_text(ENVIRONMENT)
-    small = ["--embedding-updates", "1", "--embedding-batch-size", "4"]
-    assert "runs/lamps-Lamps-v0__" in fork("ppo_lstm_ngu_cen.py", "--env-id", "lamps:Lamps-v0", *TINY, *small)
+def test_from_your_own_world_to_a_figure(tmp_path):
+    (tmp_path / "mine.py").write_text(ENVIRONMENT)
+    (tmp_path / "my_fork.py").write_text(
+        (ROOT / "ppo_lstm_ngu_cen.py").read_text().replace('"ppo_lstm_ngu_cen"', '"mine"')
+    )
+    for name in ("benchmark.sh", "benchmark"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    (commands,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.S)
+    train, film = commands.replace("150000", "2048").replace("--seeds 1 2 3", "--seeds 1").splitlines()
+    of_fork = [train.replace(" -- ", " --scripts my_fork -- "), film.replace("ppo_lstm_ngu_cen", "my_fork")]
+    path = {"PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"], "PYTHON": sys.executable}
+    subprocess.run(["bash", "-ec", "\n".join([train, film, *of_fork])], cwd=tmp_path, env=os.environ | path, check=True)
+    report = tmp_path / "runs/fetch/report"
+    assert {path.name for path in report.glob("mine*")} == {"mine-Fetch-v0.png", "mine-Fetch-v0.pdf"}
+    assert all(agent in (report / "tables.md").read_text() for agent in ("CEN", "inverse model", "no bonus", "my_fork"))
+    assert len(list(tmp_path.glob("runs/fetch/*/*/1/agent.gif"))) == 2
 
 
 def test_swap_the_embedding(fork, tmp_path):

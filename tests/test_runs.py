@@ -3,7 +3,6 @@
 import errno
 import importlib.util
 import itertools
-import json
 import os
 import signal
 import subprocess
@@ -271,7 +270,10 @@ def test_track_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     assert command(tmp_path, "--track", "--wandb-project-name", "mine-own", "--wandb-entity", "us").wait(120) == 0
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert b"mine-own" in log.read_bytes() and 3 <= log.read_bytes().count(b"losses/entropy") <= 4  # and the summary
+    assert b"mine-own" in log.read_bytes() and log.read_bytes().count(b"losses/entropy") in (
+        3,
+        6,
+    )  # 3 points, and as summary
     assert len(list(tmp_path.rglob("events.*"))) == 1
 
 
