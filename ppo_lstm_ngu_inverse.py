@@ -58,7 +58,8 @@ from torch.optim import Adam
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-Count, Amount, Fraction = Annotated[int, 1, 10**12], Annotated[float, 0, 10**12], Annotated[float, 0, 1]  # with limits
+Count = Annotated[int, 1, 10**12]  # a flag's type, and its limits
+Amount, Fraction = Annotated[float, 0, 10**12], Annotated[float, 0, 1]
 Metrics = dict[str, Any]  # TensorBoard tags, each with a number or with pictures [B, 3, H, W]
 
 
@@ -118,7 +119,7 @@ class Args:
     replay_size: Count = 32_768  # latest transitions kept to train the embedding
     replay_balance: Fraction = 0.8  # 0 replays uniformly; 1 replays every size of change between frames equally often
 
-    def __init__(self, **given: Any) -> None:
+    def __init__(self, **given: Any) -> None:  # THESIS and FOR_CLUSTERS, in the appendix, replace some defaults
         vars(self).update(with_preset(given))
 
 
@@ -168,13 +169,15 @@ def fingerprints(obs: Tensor, next_obs: Tensor, size: int) -> tuple[Tensor, Tens
     one. Summed over pixels, that is `what`: opening a door is one event, wherever it stands.
     """
     B, H, W, _ = obs.shape
-    step, row, column = (obs != next_obs).any(3).nonzero().T
-    colours = torch.cat([obs[step, row, column], next_obs[step, row, column]], 1) / 255
-    noise = torch.randn(7 + H * W, size, generator=torch.Generator().manual_seed(0)).to(obs.device)  # always the same
-    frequencies, phases, places = noise.split([6, 1, H * W])
-    codes = torch.cos(50 * (colours @ frequencies + phases))
-    nothing = codes.new_zeros(B, size)
-    return nothing.index_add(0, step, codes * places[row * W + column]), nothing.index_add(0, step, codes)
+    changed = (obs != next_obs).any(3)
+    step, place = changed.flatten(1).nonzero().T  # one entry for each changed pixel
+    colours = torch.cat([obs[changed], next_obs[changed]], 1) / 255
+    frequencies, phases, place_codes = fixed_noise(6 + 1 + H * W, size, obs.device).split([6, 1, H * W])
+    codes = torch.cos(50 * (colours @ frequencies + phases))  # waves so short that they act as a hash
+    zeros = codes.new_zeros(B, size)
+    what = zeros.index_add(0, step, codes)
+    where = zeros.index_add(0, step, codes * place_codes[place])
+    return where, what
 
 
 class EpisodicBonus(nn.Module):
@@ -189,16 +192,19 @@ class EpisodicBonus(nn.Module):
         super().__init__()
         self.k = k
         self.slot = 0  # where the next memory goes, in place of the oldest
-        self.register_buffer("memory", torch.zeros(num_envs, max(capacity, k), size), persistent=False)
-        self.register_buffer("forgotten", torch.ones(self.memory.shape[:2], dtype=torch.bool), persistent=False)
+        capacity = max(capacity, k)
+        self.register_buffer("memory", torch.zeros(num_envs, capacity, size), persistent=False)
+        self.register_buffer("forgotten", torch.ones(num_envs, capacity).bool(), persistent=False)
         self.register_buffer("totals", torch.zeros(2, dtype=torch.float64))  # sum and count behind d_m^2
 
     def score(self, embedding: Tensor) -> Tensor:
         """The bonus [N] of one embedding per env, [N, size]."""
-        distances = (self.memory - embedding[:, None]).norm(dim=2).masked_fill(self.forgotten, math.inf)
+        distances = (self.memory - embedding[:, None]).norm(dim=2)
+        distances = distances.masked_fill(self.forgotten, math.inf)
         nearest = distances.topk(self.k, largest=False).values.square()  # line 1, [N, k]
         ready = nearest[:, -1].isfinite()  # with fewer than k memories, the bonus is 1
-        self.totals += torch.stack([nearest.mean(1).where(ready, 0).sum(), ready.sum()])
+        self.totals[0] += nearest.mean(1).where(ready, 0).sum()
+        self.totals[1] += ready.sum()
         mean_distance = (self.totals[0] / self.totals[1]).clamp(min=1e-12)  # d_m^2, over all of training
         scaled = (nearest / mean_distance - self.XI).clamp(min=0)  # lines 3 and 5
         kernel = self.EPSILON / (self.EPSILON + scaled)  # line 6: 1 for the same thing, near 0 for another
@@ -329,14 +335,14 @@ class Encoder(nn.Module):
         self.radius = radius
         cells = (2 * radius - 1) ** 2 if radius else shape[0] * shape[1]  # that the convolution leaves
         convolution = nn.Conv2d(3 * Shades.COUNT, 16, 3, padding=0 if radius else 1)
-        self.near = Layers(Shades(), convolution, relu, Flatten(), nn.Linear(16 * cells, self.WIDTH))
-        self.whole = Layers(Pixels(), Flatten(), nn.Linear(math.prod(shape), self.WIDTH))
+        self.near = Layers(Shades(), convolution, relu, Flatten(), nn.Linear(16 * cells, 128))
+        self.whole = Layers(Pixels(), Flatten(), nn.Linear(math.prod(shape), 128))
         self.mix = Layers(nn.LayerNorm(128), relu, nn.Linear(128, 128), nn.LayerNorm(128), relu)
-        self.counts = Layers(nn.Linear(64, self.WIDTH), last_gain=0.5)
+        self.counts = Layers(nn.Linear(64, 128), last_gain=0.5)
 
     def forward(self, obs: Tensor, avatar: Tensor) -> Tensor:
         near = self.near(close_view(obs, avatar, self.radius) if self.radius else obs)
-        whole = self.whole(obs) / 16  # at full weight, the agent learns layouts by heart
+        whole = self.whole(obs) / 16  # at full weight, it slows learning
         return self.mix(near + self.counts(colour_counts(obs)) + whole).float()
 
 
@@ -352,9 +358,8 @@ class Agent(nn.Module):
         self.encoder = encoder
         self.lstm = orthogonal(nn.LSTM(encoder.WIDTH, encoder.HIDDEN, batch_first=True), 1.0)
         self.actor = orthogonal(nn.Linear(encoder.SKIP + encoder.HIDDEN, num_actions), 0.01)
-        self.critic = orthogonal(
-            nn.Linear(encoder.SKIP + encoder.HIDDEN, num_rewards), 0.0
-        )  # noise would drown a bonus
+        # Values start at exactly 0. Random ones would drown the bonus in the first advantages.
+        self.critic = orthogonal(nn.Linear(encoder.SKIP + encoder.HIDDEN, num_rewards), 0.0)
 
     def heads(self, features: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
         """Log-probabilities and values. Features that skip the LSTM (ours) make reflexes quick to learn."""
@@ -369,8 +374,10 @@ class Agent(nn.Module):
 
     def unroll(self, obs: Tensor, avatar: Tensor, state: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
         """The same as calling `step` on obs [N, T, ...] in a loop that zeroes the state after each `done` [N, T]."""
-        features = self.encoder(obs.flatten(0, 1), avatar.flatten(0, 1)).unflatten(0, done.shape)
-        return self.heads(features, run_lstm_with_resets(self.lstm, features, state, done))
+        features = self.encoder(obs.flatten(0, 1), avatar.flatten(0, 1))
+        features = features.unflatten(0, done.shape)  # [N, T, width]
+        outputs = run_lstm_with_resets(self.lstm, features, state, done)
+        return self.heads(features, outputs)
 
 
 class Rollout(NamedTuple):
@@ -404,7 +411,8 @@ class Player:
             seen = self.envs.obs, self.envs.avatar, self.state
             log_probs, value, next_state = self.agent.step(*seen)
             action = log_probs.exp().multinomial(1)[:, 0]
-            step = Rollout(*seen, action, pick(log_probs, action), value, next_state, *self.envs.step(action))
+            outcome = self.envs.step(action)
+            step = Rollout(*seen, action, pick(log_probs, action), value, next_state, *outcome)
             self.state = next_state * ~step.done[:, None, None]  # a new episode starts with no memory
             steps.append(step)
         return Rollout(*(torch.stack(column, 1) for column in zip(*steps, strict=True)))
@@ -443,7 +451,8 @@ def bootstrap_values(agent: Agent, rollout: Rollout) -> Tensor:
     values = rollout.value.roll(-1, 1)
     cut = rollout.done.clone()
     cut[:, -1] = True
-    _, values[cut], _ = agent.step(rollout.next_obs[cut], rollout.next_avatar[cut], rollout.next_state[cut])
+    seen_next = rollout.next_obs[cut], rollout.next_avatar[cut], rollout.next_state[cut]
+    _, values[cut], _ = agent.step(*seen_next)
     return values * ~rollout.terminated[:, :, None]
 
 
@@ -613,6 +622,12 @@ def run_lstm_with_resets(lstm: nn.LSTM, inputs: Tensor, state: Tensor, done: Ten
     states = state.new_zeros(len(filled), *state.shape[1:]).index_copy(0, piece[::T], state)
     outputs, _ = run_lstm(lstm, rows.unflatten(0, filled.shape), states)
     return outputs.flatten(0, 1).index_select(0, slots).unflatten(0, done.shape)
+
+
+@functools.cache
+def fixed_noise(rows: int, columns: int, device: torch.device) -> Tensor:
+    """The same numbers in every run, so a checkpoint need not hold them."""
+    return torch.randn(rows, columns, generator=torch.Generator().manual_seed(0)).to(device)
 
 
 def pick(log_probs: Tensor, action: Tensor) -> Tensor:
@@ -1158,11 +1173,13 @@ def evaluate(args: Args, folder: str | Path) -> list[float]:
     agent, shape, *_ = set_up(args, len(load_checkpoint(folder)["agent"]["critic.bias"]))
     steps = restore(folder, args, {"agent": agent})["steps"]
     first: dict[int, float] = {}
-    with TensorEnvs(args, steps, 1) as envs:  # other seeds than training's
+    envs = TensorEnvs(args, steps, 1)  # other seeds than training's
+    with envs, tqdm(desc="evaluating", unit="step", leave=False, delay=2) as bar:
         player = Player(agent, envs)
         frames = [envs.obs[0].cpu()]
         while len(first) < args.num_envs:
             step = player.play(1)
+            bar.update(args.num_envs)
             if args.capture_video and 0 not in first:
                 frames.append(step.next_obs[0, 0].cpu().clone())
             first = {env: total for env, total, _ in envs.take_episodes()} | first
@@ -1255,6 +1272,8 @@ def set_up(args: Args, num_rewards: int) -> tuple[Agent, tuple[int, ...], int, t
     shape, num_actions, device = obs.shape[1:], int(probe.single_action_space.n), device_of(args)
     if (needed := gigabytes_needed(args, obs.size)) > args.memory_limit_gb:
         raise RunError(f"these sizes need about {needed:,.1f} GB, over --memory-limit-gb {args.memory_limit_gb:g}")
+    with blaming(f"torch cannot use {device}; try --no-cuda", RuntimeError):
+        torch.ones(1, device=device).item()
     if not is_large(shape) and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # on small networks, more threads only wait for each other
     torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
@@ -1265,7 +1284,9 @@ def set_up(args: Args, num_rewards: int) -> tuple[Agent, tuple[int, ...], int, t
 
 def main(argv: list[str] | None = None) -> None:
     for name in ("SIGTERM", "SIGHUP"):  # a scheduler's stop or a closed terminal saves the run, as Ctrl-C does
-        signal.signal(getattr(signal, name, signal.SIGTERM), signal.default_int_handler)
+        stop = getattr(signal, name, signal.SIGTERM)  # Windows has no SIGHUP
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, signal.default_int_handler)
     sys.path.append("")  # an installed command, too, finds mine.py for --env-id mine:Mine-v0
     try:
         args = parse_args(argv)

@@ -196,7 +196,8 @@ def main(args: Args, own_flags: list[str]) -> None:
 
 if __name__ == "__main__":
     for stop in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.default_int_handler)
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, signal.default_int_handler)
     end = [*sys.argv, "--"].index("--")
     try:
         main(tyro.cli(Args, args=sys.argv[1:end]), sys.argv[end + 1 :])
