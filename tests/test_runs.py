@@ -223,6 +223,21 @@ def test_a_signal_saves_the_run_and_no_second_process_gets_in(stop, tmp_path):
     assert summary(tmp_path)["final_return"] is None
 
 
+def test_a_run_under_nohup_outlives_its_terminal(tmp_path):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    run(tmp_path)
+    assert signal.signal(signal.SIGHUP, before) == signal.SIG_IGN
+
+
+def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", fail)
+    assert "--no-cuda: no kernel image" in refusal()
+
+
 def test_kill_9_during_a_save(tmp_path):
     # The fifth fsync is the checkpoint of step 64: two files each for steps 0 and 32 come before it.
     die = "import os; n = iter(range(9))\n"
@@ -270,10 +285,8 @@ def test_track_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     assert command(tmp_path, "--track", "--wandb-project-name", "mine-own", "--wandb-entity", "us").wait(120) == 0
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert b"mine-own" in log.read_bytes() and log.read_bytes().count(b"losses/entropy") in (
-        3,
-        6,
-    )  # 3 points, and as summary
+    assert b"mine-own" in log.read_bytes()
+    assert log.read_bytes().count(b"losses/entropy") in (3, 6)  # three points, which it may also keep as a summary
     assert len(list(tmp_path.rglob("events.*"))) == 1
 
 

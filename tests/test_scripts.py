@@ -23,9 +23,7 @@ def definitions(source):
     for node in ast.parse(source).body:
         if not isinstance(node, ast.Import | ast.ImportFrom) and end:
             name = getattr(node, "name", None) or lines[node.lineno - 1].split(" = ")[0]
-            found[name] = [
-                line for line in lines[end : node.end_lineno] if line and not line.startswith(("# ----", "# ===="))
-            ]
+            found[name] = [line for line in lines[end : node.end_lineno] if line and not re.match("# [-=]{4}", line)]
         end = node.end_lineno
     return found
 
