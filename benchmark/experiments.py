@@ -41,7 +41,6 @@ FORKS = {
     "latent": Fork("--embed latent"),
     "no_multiplier": Fork("--lifelong-power 0"),
     "only_where": Fork("--place-share 1"),
-    "half_what": Fork("--place-share 0.5"),
     "cap_20": Fork("--lifelong-cap 20"),
     "no_barrier": Fork("--barrier-share 0"),
     "long_bonus": Fork("--bonus-gamma 0.95"),
@@ -97,6 +96,16 @@ UNSEEN = (
     "MiniGrid-UnlockPickup-v0 MiniGrid-LavaCrossingS9N2-v0 MiniGrid-RedBlueDoors-8x8-v0 GDY-Sokoban-v0 GDY-Zelda-v0"
 )
 EXPERIMENTS += [Experiment("unseen", env, env, (CEN, PLAIN), THREE, length(3e5), "unseen") for env in UNSEEN.split()]
+
+ABLATIONS = tuple(name for name in FORKS if name not in (RAW, "no_memory"))
+for name, env in {"doorkey-16x16": DOORKEY, "key-corridor": CORRIDOR}.items():
+    EXPERIMENTS.append(Experiment("ablations", f"ablate-{name}", env, ABLATIONS, THREE, length(3e5)))
+for name, env, seeds in [("clusters", "clusters", FIVE), ("doorkey-16x16", DOORKEY, THREE)]:
+    for distractor in ("disco", "spiders", "tv"):
+        flags = f"--distractor {distractor}"
+        EXPERIMENTS.append(
+            Experiment("distractors", f"{name}-{distractor}", env, tuple(AGENTS), seeds, flags, "distractors")
+        )
 FILMED = {"clusters": "agent.gif"}
 
 GRIDS = "spiders", "clusters", "lights"

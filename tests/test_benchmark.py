@@ -103,7 +103,7 @@ def test_quick_mode_of_the_other_suites(tmp_path):
 
 def test_every_experiment_has_valid_flags_and_seeds_of_its_kind():
     for experiment in experiments.EXPERIMENTS:
-        assert all((seed > 100) == (experiment.suite == "tuning") for seed in experiment.seeds)
+        assert max(experiment.seeds) <= 100  # the others are for tuning
         for name in experiment.scripts:
             fork = experiments.FORKS.get(name, experiments.Fork(script=name))
             flags = f"--env-id {experiment.env} {experiment.flags} {fork.flags}"

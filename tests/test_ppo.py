@@ -97,6 +97,11 @@ def test_each_view_reaches_the_features(view):
     assert torch.autograd.grad(features.sum(), getattr(encoder, view)[-1].weight)[0].any()
 
 
+def test_a_new_agent_expects_nothing():
+    args = ppo.Args()
+    assert not ppo.Player(ppo.set_up(args, 2)[0], ppo.TensorEnvs(args)).play(2).value.any()
+
+
 def test_reward_scale_by_hand():
     def rollout(rewards, done):
         return ppo.Rollout(*[None] * 9, torch.tensor([rewards]), None, torch.tensor([done]).bool())
@@ -123,6 +128,7 @@ def test_replaying_a_rollout_gives_ratio_one(preset, device, float32):
 def test_ratio_stays_near_one_in_this_machines_precision():
     player, args = player_for("clusters", max_episode_steps=5)
     torch.nn.init.normal_(player.agent.actor.weight, std=0.2)
+    player.play(3)  # so that the next rollout starts in the middle of an episode
     rollout = player.play(16)
     _, metrics = ppo.ppo_loss(player.agent, rollout, rollout.reward, rollout.value, args)
     assert metrics["losses/approx_kl"] < 1e-4 and metrics["losses/clipfrac"] == 0

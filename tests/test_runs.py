@@ -96,6 +96,15 @@ def test_returns_do_not_favour_short_episodes(tmp_path):
     ] * 3
 
 
+def test_only_each_envs_first_episode_is_evaluated(tmp_path):
+    def make():
+        steps = itertools.count(1)
+        return gym.wrappers.TransformReward(Lengths(), lambda reward: reward * next(steps))
+
+    gym.register("Rising-v0", make)
+    assert run(tmp_path, "--env-id", "Rising-v0")["final_return"] == 0.5
+
+
 def test_same_seed_same_run(script, tmp_path):
     flags = ["--env-id", "MiniGrid-DoorKey-5x5-v0", "--no-cuda", "--num-envs", "32", "--total-timesteps", "768"]
     flags += [] if script is ppo_lstm else ["--bonus-start", "0"]
