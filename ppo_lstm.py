@@ -1,7 +1,8 @@
 # /// script
 # requires-python = ">=3.11,<3.14"
 # dependencies = ["torch>=2.11", "numpy>=2", "gymnasium>=1.4,<2", "minigrid>=3.1", "opencv-python-headless>=4.10",
-#   "tyro>=1", "tensorboard>=2.20", "tqdm>=4.66", "imageio[ffmpeg]>=2.37", "filelock>=3.15"]
+#   "tyro>=1", "tensorboard>=2.20", "tqdm>=4.66", "imageio[ffmpeg]>=2.37", "filelock>=3.15", "ale-py>=0.12",
+#   "griddly==1.6.7; python_version < '3.12' and platform_machine in 'x86_64 AMD64'"]
 # ///
 """PPO with an LSTM: the agent without an exploration bonus.
 
@@ -39,27 +40,26 @@ import cv2
 import filelock
 import gymnasium as gym
 import imageio.v2 as imageio
+import minigrid.envs.babyai.core.roomgrid_level
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics
-from minigrid.envs.babyai.core.roomgrid_level import RoomGridLevel
-from minigrid.minigrid_env import MiniGridEnv
 from torch import Tensor, nn
 from torch.optim import Adam
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 Count = Annotated[int, 1, 10**12]  # a flag's type, and its limits
-Amount, Fraction = Annotated[float, 0, 10**12], Annotated[float, 0, 1]
+Amount = Annotated[float, 0, 10**12]
+Fraction = Annotated[float, 0, 1]
 Metrics = dict[str, Any]  # TensorBoard tags, each with a number or with pictures [B, 3, H, W]
 
 
 @dataclass(init=False)
-class Args:
+class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these; a run prints those in force
     env_id: str = "clusters"  # clusters, empty, doorkey, doorkey-thesis, a Gymnasium or Griddly id, or a GDY file
     preset: Literal["fast", "thesis"] = "fast"  # thesis: the published set-up; flags that you give win over it
     first_person: bool = False  # see MiniGrid's standard 7 x 7 view, not its whole grid
@@ -97,7 +97,7 @@ class Args:
     vf_coef: Amount = 0.5  # weight of the value loss
     max_grad_norm: Amount = 0.5  # longer gradients are scaled down to this
 
-    def __init__(self, **given: Any) -> None:  # THESIS and FOR_CLUSTERS, in the appendix, replace some defaults
+    def __init__(self, **given: Any) -> None:
         vars(self).update(with_preset(given))
 
 
@@ -285,7 +285,7 @@ def ppo_update(agent: Agent, optimizer: Adam, rollout: Rollout, rewards: Tensor,
 
 
 def train(args: Args) -> Path:
-    """Algorithm 3. Returns the run's folder."""
+    """Algorithm 3, with its line numbers. Returns the run's folder."""
     discounts = [args.gamma]  # one for each kind of reward
     agent, shape, num_actions, device = set_up(args, len(discounts))
     gammas = torch.tensor(discounts, device=device)
@@ -527,8 +527,8 @@ class Clusters(VectorEnv):
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "wall": PALETTE[WALL], "idle_action": 0}
         self.single_observation_space = gym.spaces.Box(0, 255, render(grid, full_size).shape, np.uint8)
         self.single_action_space = gym.spaces.Discrete(5)
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
+        self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
+        self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
         self.start = grid.ravel()  # boards are flat, so a cell is one index and a move is one offset
         self.moves = np.array([0, -1, -grid.shape[1], 1, grid.shape[1]])
         self.ring = np.pad(np.zeros_like(grid[2:-2, 2:-2], bool), 2, constant_values=True).ravel()
@@ -606,9 +606,9 @@ class Frames(gym.Wrapper):
         return self.convert(*self.env.reset(seed=seed if self.layout is None else self.layout))
 
     def step(self, action: int) -> Step:
-        obs, *outcome, info = self.env.step(int(action))
+        obs, reward, terminated, truncated, info = self.env.step(int(action))
         frame, info = self.convert(obs, info)
-        return frame, *outcome, info
+        return frame, reward, terminated, truncated, info
 
 
 class MiniGridFrames(Frames):
@@ -619,8 +619,9 @@ class MiniGridFrames(Frames):
     def __init__(self, env: gym.Env, args: Args) -> None:
         self.world: Any = env.unwrapped
         self.args = args
-        is_babyai = isinstance(self.world, RoomGridLevel)
-        self.shows_mission = is_babyai or self.world.observation_space["mission"].ordered_placeholders
+        has_blanks = self.world.observation_space["mission"].ordered_placeholders
+        is_babyai = isinstance(self.world, minigrid.envs.babyai.core.roomgrid_level.RoomGridLevel)
+        self.shows_mission = has_blanks or is_babyai
         super().__init__(env, args)
         if not args.first_person:
             self.metadata = env.metadata | {"wall": self.draw(np.array([2, 5, 0])), "idle_action": 6}  # for distractors
@@ -681,7 +682,7 @@ def make_env(args: Args) -> gym.Env:
     is_wrapped = env.has_wrapper_attr("observation") or space is not world.observation_space
     if args.old_frames:
         env = adapters("this run is of format 1").format1.frames(env, DOORKEYS.get(args.env_id), args.preset)
-    elif getattr(type(world), "gen_obs", None) is MiniGridEnv.gen_obs and not is_wrapped:
+    elif getattr(type(world), "gen_obs", None) is minigrid.minigrid_env.MiniGridEnv.gen_obs and not is_wrapped:
         if env.env is world and type(world).__module__.startswith("minigrid.") and not args.first_person:
             world.gen_obs = dict  # a third of a step's time, and MiniGrid's own tasks never read it
         env = MiniGridFrames(env, args)
@@ -692,6 +693,8 @@ def make_env(args: Args) -> gym.Env:
         is_numbered = isinstance(actions, gym.spaces.Discrete) and actions.start == 0
         if not is_image or not is_numbered or hasattr(world, "ale"):
             env = adapters("this environment needs an adapter").adapt(env)
+        elif space.high.max() < 255:  # as they are, bytes of 0 and 1 would all be black
+            env = gym.wrappers.TransformObservation(env, lambda image: image * (255 // space.high.max()), None)
         env = Frames(env, args)
     return gym.wrappers.TimeLimit(env, args.max_episode_steps or env.metadata.get("max_episode_steps", 10_000))
 
@@ -735,7 +738,7 @@ class TensorEnvs(contextlib.ExitStack):
         if not np.isfinite(reward).all():
             raise RunError("the environment gave a reward that is NaN or infinite")
         avatar, done = self.look(obs, info), terminated | truncated
-        for env in np.flatnonzero(done):
+        for env in np.flatnonzero(done).tolist():
             obs[env] = info["final_obs"][env]
             avatar[env] = info["final_info"].get("avatar", avatar)[env]
             self.episodes.append((env, float(info["episode"]["r"][env]), info["episode"]["l"][env]))
@@ -798,6 +801,10 @@ def restore(folder: str | Path, args: Args, parts: dict[str, Any]) -> dict[str, 
     for name in ("env_id", "preset", "first_person", "old_frames", "embed"):
         if getattr(args, name, None) != getattr(saved, name, None):
             raise RunError(f"{flag(name)} cannot change: the saved run has {getattr(saved, name)}")
+    steps_left = args.total_timesteps - checkpoint["progress"]["steps"]
+    same = replace(args, run_dir=saved.run_dir, resume=saved.resume, cuda=saved.cuda, capture_video=saved.capture_video)
+    if args.resume and steps_left < args.num_envs * args.num_steps and same != saved:
+        raise RunError("the run is finished, so new flags would only mislabel it; raise --total-timesteps")
     with blaming(f"the networks saved in {folder} do not fit these flags", RuntimeError, ValueError):
         if checkpoint["format_version"] == 1:
             upgrade(checkpoint, parts)
@@ -979,7 +986,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 def check(args: Args) -> None:
     for field in fields(args):
-        value, limits = getattr(args, field.name), getattr(field.type, "__metadata__", ())
+        value, limits = getattr(args, field.name), list(getattr(field.type, "__metadata__", []))
         if len(limits) == 2 and value is not None and not limits[0] <= value <= limits[1]:  # NaN fails this too
             raise RunError(f"{flag(field.name)} must be from {limits[0]} to {limits[1]:g}, not {value}")
     if args.first_person and args.env_id in LEVELS:

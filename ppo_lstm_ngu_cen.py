@@ -1,7 +1,8 @@
 # /// script
 # requires-python = ">=3.11,<3.14"
 # dependencies = ["torch>=2.11", "numpy>=2", "gymnasium>=1.4,<2", "minigrid>=3.1", "opencv-python-headless>=4.10",
-#   "tyro>=1", "tensorboard>=2.20", "tqdm>=4.66", "imageio[ffmpeg]>=2.37", "filelock>=3.15"]
+#   "tyro>=1", "tensorboard>=2.20", "tqdm>=4.66", "imageio[ffmpeg]>=2.37", "filelock>=3.15", "ale-py>=0.12",
+#   "griddly==1.6.7; python_version < '3.12' and platform_machine in 'x86_64 AMD64'"]
 # ///
 """PPO with an LSTM that explores by seeking out what it can control.
 
@@ -44,27 +45,26 @@ import cv2
 import filelock
 import gymnasium as gym
 import imageio.v2 as imageio
+import minigrid.envs.babyai.core.roomgrid_level
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics
-from minigrid.envs.babyai.core.roomgrid_level import RoomGridLevel
-from minigrid.minigrid_env import MiniGridEnv
 from torch import Tensor, nn
 from torch.optim import Adam
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 Count = Annotated[int, 1, 10**12]  # a flag's type, and its limits
-Amount, Fraction = Annotated[float, 0, 10**12], Annotated[float, 0, 1]
+Amount = Annotated[float, 0, 10**12]
+Fraction = Annotated[float, 0, 1]
 Metrics = dict[str, Any]  # TensorBoard tags, each with a number or with pictures [B, 3, H, W]
 
 
 @dataclass(init=False)
-class Args:
+class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these; a run prints those in force
     env_id: str = "clusters"  # clusters, empty, doorkey, doorkey-thesis, a Gymnasium or Griddly id, or a GDY file
     preset: Literal["fast", "thesis"] = "fast"  # thesis: the published set-up; flags that you give win over it
     first_person: bool = False  # see MiniGrid's standard 7 x 7 view, not its whole grid
@@ -120,7 +120,7 @@ class Args:
     replay_size: Count = 32_768  # latest transitions kept to train the embedding
     replay_balance: Fraction = 0.8  # 0 replays uniformly; 1 replays every size of change between frames equally often
 
-    def __init__(self, **given: Any) -> None:  # THESIS and FOR_CLUSTERS, in the appendix, replace some defaults
+    def __init__(self, **given: Any) -> None:
         vars(self).update(with_preset(given))
 
 
@@ -132,6 +132,7 @@ class CEN(nn.Module):
 
     The normal branch never sees the action, so the best it can predict is the effect averaged over actions.
     That leaves the controlled branch the rest, which is the controlled effect of Eq. 3.12.
+    The thesis's effect is the difference of two frames. Ours is whether a pixel changed, so CEN predicts chances.
     """
 
     projection: Tensor
@@ -142,7 +143,7 @@ class CEN(nn.Module):
         size = args.embedding_size
         layers = large_cen(num_actions, size) if is_large(shape) else small_cen(num_actions)
         self.encoder, self.controlled, self.normal, self.decoder, self.action_code = layers
-        # A random projection roughly keeps distances, and makes a latent map as cheap to search as a vector.
+        # Only for `--embed latent`: a random projection turns a latent map into a vector, and roughly keeps distances.
         projection = torch.eye(size) if is_large(shape) else torch.randn(math.prod(shape), size)
         self.register_buffer("projection", projection)
 
@@ -159,7 +160,7 @@ class CEN(nn.Module):
     def loss(self, obs: Tensor, action: Tensor, next_obs: Tensor, weight: Tensor) -> tuple[Tensor, Metrics]:
         """`weight` [B] undoes uneven replay, which would make rare events look normal."""
         effect = pixels(next_obs) - pixels(obs)
-        if self.args.embed == "change":  # ours: predict only whether a pixel changes, which is easy even for noise
+        if self.args.embed == "change":  # whether a pixel changes is easy to predict, even for noise
             effect = effect.any(1, keepdim=True).float().expand_as(effect)
         controlled, normal = self.effects(obs, action)
         normal_errors = (normal - effect).square().mean((1, 2, 3))
@@ -176,8 +177,8 @@ class CEN(nn.Module):
 
     def mask(self, controlled: Tensor, normal: Tensor) -> Tensor:
         """Where a change would be the agent's doing, [B, H, W]."""
-        caused = controlled.mean(1).abs() > 0.1
-        unexpected = normal.mean(1).abs() < 0.03  # the first door to open must pay before CEN has learned of doors
+        caused = controlled.mean(1).abs() > 0.1  # the action shifts the chance of a change by this much
+        unexpected = normal.mean(1).abs() < 0.03  # it hardly ever changes, so a first door pays before CEN knows doors
         return caused | unexpected
 
     def forward(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
@@ -187,7 +188,7 @@ class CEN(nn.Module):
         mask = self.mask(*self.effects(obs, action))
         only_controlled = torch.where(mask[..., None], next_obs, obs)  # the next frame, had nothing else moved
         where, what = fingerprints(obs, only_controlled, self.args.embedding_size)
-        return torch.stack([where, where, what], 1)  # for the episodic memory, and the two halves of the multiplier
+        return torch.stack([where, where, what], 1)  # [B, 3, size]: the memory's key, then the multiplier's two
 
 
 def small_cen(num_actions: int) -> tuple[nn.Module, ...]:
@@ -207,7 +208,7 @@ Embedding = CEN  # the bonus takes any module with a `forward` and a `loss` like
 
 
 def fingerprints(obs: Tensor, next_obs: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Ours: two vectors [B, size] for each change of frame. One tells what changed and where, the other only what.
+    """Ours: two vectors [B, size] for each change of frame. `where` tells what changed and where, `what` only what.
 
     A changed pixel gets a random code for its colours before and after, so a faint change counts as much as a bright
     one. Summed over pixels, that is `what`: opening a door is one event, wherever it stands.
@@ -227,7 +228,7 @@ def fingerprints(obs: Tensor, next_obs: Tensor, size: int) -> tuple[Tensor, Tens
 class EpisodicBonus(nn.Module):
     """Algorithm 2: about 1 / sqrt(how often this episode has already been near an embedding)."""
 
-    EPSILON, XI, C, MAX_SIMILARITY = 0.01, 0.008, 0.001, 8.0
+    EPSILON, XI, C, MAX_SIMILARITY = 0.01, 0.008, 0.001, 8.0  # kernel's width; taken as 0; guard; cut-off, for k >= 64
     memory: Tensor
     forgotten: Tensor
     totals: Tensor
@@ -242,7 +243,7 @@ class EpisodicBonus(nn.Module):
         self.register_buffer("totals", torch.zeros(2, dtype=torch.float64))  # sum and count behind d_m^2
 
     def score(self, embedding: Tensor) -> Tensor:
-        """The bonus [N] of one embedding per env, [N, size]."""
+        """The bonus [N] of one embedding per env, [N, size]. Line numbers are the algorithm's."""
         distances = (self.memory - embedding[:, None]).norm(dim=2)
         distances = distances.masked_fill(self.forgotten, math.inf)
         nearest = distances.topk(self.k, largest=False).values.square()  # line 1, [N, k]
@@ -274,7 +275,7 @@ class LifelongMultiplier(nn.Module):
     The thesis's agent has none, and NGU's distils a random network. We count, by a hash of the embedding's signs.
     """
 
-    BUCKETS, DECAY = 2**16, 0.98
+    BUCKETS, DECAY = 2**16, 0.98  # the decay is per rollout, so about the last 50 count
     counts: Tensor
     hashes: Tensor
 
@@ -338,8 +339,8 @@ class Bonus(nn.Module):
         size = self.args.embedding_size
         transitions = [x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)]
         embeddings = in_chunks(self.frozen, *transitions).reshape(N * T, -1, size)
-        memory, where, what = embeddings.expand(-1, 3, -1).unbind(1)  # one vector may serve as all three
-        episodic = self.episodic(memory.view(N, T, size), rollout.done)
+        key, where, what = embeddings.expand(-1, 3, -1).unbind(1)  # one vector may serve as all three
+        episodic = self.episodic(key.view(N, T, size), rollout.done)
         lifelong = torch.lerp(self.rare_what(what), self.rare_where(where), self.args.place_share)
         bonus = episodic * lifelong.view(N, T) * (steps >= self.args.bonus_start)
 
@@ -546,7 +547,7 @@ def ppo_update(agent: Agent, optimizer: Adam, rollout: Rollout, rewards: Tensor,
 
 
 def train(args: Args) -> Path:
-    """Algorithm 3. Returns the run's folder."""
+    """Algorithm 3, with its line numbers. Returns the run's folder."""
     discounts = [args.gamma, args.bonus_gamma]  # one for each kind of reward
     agent, shape, num_actions, device = set_up(args, len(discounts))
     gammas = torch.tensor(discounts, device=device)
@@ -857,8 +858,8 @@ class Clusters(VectorEnv):
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "wall": PALETTE[WALL], "idle_action": 0}
         self.single_observation_space = gym.spaces.Box(0, 255, render(grid, full_size).shape, np.uint8)
         self.single_action_space = gym.spaces.Discrete(5)
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
+        self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
+        self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
         self.start = grid.ravel()  # boards are flat, so a cell is one index and a move is one offset
         self.moves = np.array([0, -1, -grid.shape[1], 1, grid.shape[1]])
         self.ring = np.pad(np.zeros_like(grid[2:-2, 2:-2], bool), 2, constant_values=True).ravel()
@@ -936,9 +937,9 @@ class Frames(gym.Wrapper):
         return self.convert(*self.env.reset(seed=seed if self.layout is None else self.layout))
 
     def step(self, action: int) -> Step:
-        obs, *outcome, info = self.env.step(int(action))
+        obs, reward, terminated, truncated, info = self.env.step(int(action))
         frame, info = self.convert(obs, info)
-        return frame, *outcome, info
+        return frame, reward, terminated, truncated, info
 
 
 class MiniGridFrames(Frames):
@@ -949,8 +950,9 @@ class MiniGridFrames(Frames):
     def __init__(self, env: gym.Env, args: Args) -> None:
         self.world: Any = env.unwrapped
         self.args = args
-        is_babyai = isinstance(self.world, RoomGridLevel)
-        self.shows_mission = is_babyai or self.world.observation_space["mission"].ordered_placeholders
+        has_blanks = self.world.observation_space["mission"].ordered_placeholders
+        is_babyai = isinstance(self.world, minigrid.envs.babyai.core.roomgrid_level.RoomGridLevel)
+        self.shows_mission = has_blanks or is_babyai
         super().__init__(env, args)
         if not args.first_person:
             self.metadata = env.metadata | {"wall": self.draw(np.array([2, 5, 0])), "idle_action": 6}  # for distractors
@@ -1011,7 +1013,7 @@ def make_env(args: Args) -> gym.Env:
     is_wrapped = env.has_wrapper_attr("observation") or space is not world.observation_space
     if args.old_frames:
         env = adapters("this run is of format 1").format1.frames(env, DOORKEYS.get(args.env_id), args.preset)
-    elif getattr(type(world), "gen_obs", None) is MiniGridEnv.gen_obs and not is_wrapped:
+    elif getattr(type(world), "gen_obs", None) is minigrid.minigrid_env.MiniGridEnv.gen_obs and not is_wrapped:
         if env.env is world and type(world).__module__.startswith("minigrid.") and not args.first_person:
             world.gen_obs = dict  # a third of a step's time, and MiniGrid's own tasks never read it
         env = MiniGridFrames(env, args)
@@ -1022,6 +1024,8 @@ def make_env(args: Args) -> gym.Env:
         is_numbered = isinstance(actions, gym.spaces.Discrete) and actions.start == 0
         if not is_image or not is_numbered or hasattr(world, "ale"):
             env = adapters("this environment needs an adapter").adapt(env)
+        elif space.high.max() < 255:  # as they are, bytes of 0 and 1 would all be black
+            env = gym.wrappers.TransformObservation(env, lambda image: image * (255 // space.high.max()), None)
         env = Frames(env, args)
     return gym.wrappers.TimeLimit(env, args.max_episode_steps or env.metadata.get("max_episode_steps", 10_000))
 
@@ -1065,7 +1069,7 @@ class TensorEnvs(contextlib.ExitStack):
         if not np.isfinite(reward).all():
             raise RunError("the environment gave a reward that is NaN or infinite")
         avatar, done = self.look(obs, info), terminated | truncated
-        for env in np.flatnonzero(done):
+        for env in np.flatnonzero(done).tolist():
             obs[env] = info["final_obs"][env]
             avatar[env] = info["final_info"].get("avatar", avatar)[env]
             self.episodes.append((env, float(info["episode"]["r"][env]), info["episode"]["l"][env]))
@@ -1132,6 +1136,10 @@ def restore(folder: str | Path, args: Args, parts: dict[str, Any]) -> dict[str, 
     for name in ("env_id", "preset", "first_person", "old_frames", "embed"):
         if getattr(args, name, None) != getattr(saved, name, None):
             raise RunError(f"{flag(name)} cannot change: the saved run has {getattr(saved, name)}")
+    steps_left = args.total_timesteps - checkpoint["progress"]["steps"]
+    same = replace(args, run_dir=saved.run_dir, resume=saved.resume, cuda=saved.cuda, capture_video=saved.capture_video)
+    if args.resume and steps_left < args.num_envs * args.num_steps and same != saved:
+        raise RunError("the run is finished, so new flags would only mislabel it; raise --total-timesteps")
     with blaming(f"the networks saved in {folder} do not fit these flags", RuntimeError, ValueError):
         if checkpoint["format_version"] == 1:
             upgrade(checkpoint, parts)
@@ -1313,7 +1321,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 def check(args: Args) -> None:
     for field in fields(args):
-        value, limits = getattr(args, field.name), getattr(field.type, "__metadata__", ())
+        value, limits = getattr(args, field.name), list(getattr(field.type, "__metadata__", []))
         if len(limits) == 2 and value is not None and not limits[0] <= value <= limits[1]:  # NaN fails this too
             raise RunError(f"{flag(field.name)} must be from {limits[0]} to {limits[1]:g}, not {value}")
     if args.first_person and args.env_id in LEVELS:

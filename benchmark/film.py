@@ -49,7 +49,9 @@ def film(folder: tyro.conf.Positional[Path], script: str | None = None, out: Pat
     summary = read_summary(folder)
     if "method" not in summary:
         sys.exit(f"error: {folder} is not the folder of a PPO run")
-    names = [script] if script else [Path(name).name for name in (summary["args"]["exp_name"], summary["method"])]
+    name = Path(summary["args"]["exp_name"]).name
+    fork = folder.resolve() / "../../../forks" / name  # where benchmark.sh keeps its ablations
+    names = [script] if script else [str(fork), name, Path(summary["method"]).name]
     paths = [path for path in map(find_script, names) if path and f'"{summary["method"]}"' in path.read_text()]
     if not paths:
         sys.exit(f"error: found no script with the METHOD {summary['method']}; name it with --script")
@@ -60,7 +62,7 @@ def film(folder: tyro.conf.Positional[Path], script: str | None = None, out: Pat
     except module.RunError as error:
         sys.exit("error: " + " ".join(str(error).split()))
 
-    mosaic = [list(pictures), *([name] * len(pictures) for name in curves)]
+    mosaic: Any = [list(pictures), *([name] * len(pictures) for name in curves)]
     size, heights = (max(2.1 * len(pictures), 4), 2.1 + 0.9 * len(curves)), [2.6, *[1] * len(curves)]
     figure, axes = plt.subplot_mosaic(mosaic, figsize=size, height_ratios=heights, dpi=90, layout="constrained")
     moving: list[Any] = []
@@ -81,9 +83,10 @@ def film(folder: tyro.conf.Positional[Path], script: str | None = None, out: Pat
             figure.draw_artist(artist)
         stills.append(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))
     plt.close(figure)
-    out = out or folder / "agent.gif"
+    out = (out or folder / "agent").with_suffix(".gif")
+    out.parent.mkdir(parents=True, exist_ok=True)
     stills[0].save(out, save_all=True, append_images=stills[1:], duration=[160] * t + [2000], loop=0)
-    print(f"The film is {out}")
+    print(f"The film, played by {paths[0].name}, is {out}")
 
 
 if __name__ == "__main__":

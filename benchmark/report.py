@@ -24,10 +24,13 @@ def coverage(visits: np.ndarray) -> dict[str, float]:
 
 def read_runs(root: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A row for each run of a PPO agent, and its curves."""
-    runs, curves = [], []
+    runs, curves, flags_of = [], [], dict[Path, dict]()
     for folder in seed_folders(root, "*/*"):
         summary, name, script = read_summary(folder), folder.parent.parent.name, folder.parent.name
         if "method" in summary:
+            flags = summary["args"] | dict.fromkeys(["seed", "run_dir", "resume"])
+            if flags_of.setdefault(folder.parent, flags) != flags:
+                sys.exit(f"error: {folder} has other flags than the seeds beside it; move it or them away")
             key = {"experiment": name, "agent": AGENTS.get(script, script), "seed": summary["args"]["seed"]}
             row = key | {"suite": LISTED[name].suite if name in LISTED else "own", "folder": folder}
             row |= {x: summary.get(x) for x in ("steps", "final_return", "final_episodes", "wall_seconds", "device")}
@@ -39,9 +42,9 @@ def read_runs(root: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def with_published(new: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """One suite can be published alone: the listed experiments that were not run here keep their rows."""
+    """One suite can be published alone: listed experiments and agents that were not run here keep their rows."""
     old = pd.read_csv(path) if path.exists() else new
-    kept = old[~old.experiment.isin(new.experiment)]
+    kept = old[~(old.experiment + old.agent).isin(new.experiment + new.agent)]
     return pd.concat([rows[rows.experiment.isin(LISTED)] for rows in (new, kept)], ignore_index=True)
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import filelock
 import torch
 import tyro
 from experiments import EXPERIMENTS, FORKS, OFFLINE, SCRIPTS, THREE, Experiment, fork_text, quick_flags
@@ -48,19 +49,23 @@ class Run(NamedTuple):
 
 
 def choose(args: Args) -> list[Experiment]:
-    """Part of the suite, or, if a script or an env is not in it, each of those scripts on each of those envs."""
+    """The chosen part of the suite, and then any script on any env that the suite does not pair it with."""
     suite = [experiment for experiment in EXPERIMENTS if experiment.suite == args.suite]
     known = dict.fromkeys(e.name for e in suite)
     if unknown := set(args.experiments) - known.keys():
         sys.exit(f"error: unknown {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
     suite = [e for e in suite if e.name in (args.experiments or [e.name]) and e.env in (args.envs or [e.env])]
-    scripts = tuple(script.removesuffix(".py") for script in args.scripts)
-    if set(scripts) <= {script for e in suite for script in e.scripts} and set(args.envs) <= {e.env for e in suite}:
-        return [e._replace(scripts=tuple(s for s in e.scripts if s in (scripts or [s]))) for e in suite]
-    if args.experiments:
-        return list({e.name: e._replace(scripts=scripts or e.scripts) for e in suite}.values())
-    names = {env: re.sub(r"[^\w.-]+", "-", env).lstrip("-.") for env in args.envs or ["clusters"]}
-    return [Experiment("own", name, env, scripts or SCRIPTS, THREE) for env, name in names.items()]
+    scripts = [script.removesuffix(".py") for script in args.scripts]
+    chosen = [e._replace(scripts=tuple(s for s in e.scripts if s in (scripts or [s]))) for e in suite]
+    own_scripts = [script for script in scripts if not any(script in e.scripts for e in suite)]
+    envs = args.envs or ([e.env for e in suite] if args.experiments else ["clusters"])
+    for env in dict.fromkeys(envs):
+        listed = [e for e in suite if e.env == env]  # then it gives the name, the length and the seeds
+        own = Experiment("own", re.sub(r"[^\w.-]+", "-", env).lstrip("-."), env, (), THREE)
+        wanted = (scripts or SCRIPTS * (not listed)) if args.envs else own_scripts
+        missing = tuple(script for script in wanted if not any(script in e.scripts for e in listed))
+        chosen.append([*listed, own][0]._replace(scripts=missing))
+    return chosen
 
 
 def script_path(name: str, out: Path) -> Path:
@@ -120,15 +125,17 @@ def next_command(run: Run) -> list[str | Path] | None:
 def make(runs: list[Run], jobs: int, environment: dict[str, str]) -> int:
     """Returns how many runs failed. Each writes to a log beside its folder. If we are stopped, they save and stop."""
     waiting, running, failures = list(runs), dict[subprocess.Popen, Run](), 0
-    started = set()
+    started, locks = set(), {run.folder: filelock.FileLock(f"{run.folder}.lock", timeout=0) for run in runs}
     try:
         while waiting or running:
             while waiting and len(running) < jobs:
                 run = waiting.pop(0)
+                run.folder.parent.mkdir(parents=True, exist_ok=True)
+                locks[run.folder].acquire()  # or a second benchmark would take a live run for a stopped one
                 if (command := next_command(run)) is None:
+                    locks[run.folder].release(force=True)
                     print("finished" if run.folder in started else "skipped", run.folder, flush=True)
                     continue
-                run.folder.parent.mkdir(parents=True, exist_ok=True)
                 started.add(run.folder)
                 with open(f"{run.folder}.log", "a") as log:
                     # In a session of its own, a run gets our one signal, and not a second from the terminal.
@@ -172,8 +179,8 @@ def environment(args: Args, threads: int) -> dict[str, str]:
 def main(args: Args, own_flags: list[str]) -> None:
     if args.jobs is not None and args.jobs < 1:
         sys.exit("error: --jobs must be at least 1")
-    if args.publish and (args.quick or own_flags):
-        sys.exit("error: --publish is for the experiments as they are listed, without --quick or flags of your own")
+    if args.publish and (args.quick or args.seeds or args.preset != "fast" or own_flags):
+        sys.exit("error: --publish is for the experiments as they are listed, with no other seeds, preset or flags")
     if args.slurm and args.task is None and not shutil.which("sbatch"):
         sys.exit("error: --slurm needs sbatch, which is not on the PATH")
     out = (args.out or Path("runs/benchmark", args.preset + "-quick" * args.quick)).absolute()
@@ -201,6 +208,8 @@ if __name__ == "__main__":
     end = [*sys.argv, "--"].index("--")
     try:
         main(tyro.cli(Args, args=sys.argv[1:end]), sys.argv[end + 1 :])
+    except filelock.Timeout as error:
+        sys.exit(f"error: another benchmark is making these runs, and holds {error.lock_file}")
     except KeyboardInterrupt:
         print("Stopped. The same command continues the runs.", file=sys.stderr)
         sys.exit(130)

@@ -68,8 +68,8 @@ def random_play(env: gym.Env, steps: int = 200) -> Any:
 
 
 def image_drawer(env: gym.Env, space: Any, image_of: Callable[[Any], Any]) -> Draw:
-    """Bytes stay as they are. Other values are scaled from their space's bounds, which must be true and tight."""
-    if space.dtype == np.uint8:
+    """Full bytes stay as they are. Other values are scaled from their bounds, which must be true and tight."""
+    if space.dtype == np.uint8 and space.high.max() == 255:
         return lambda image: as_rgb(np.asarray(image))
     low, high = (float(space.low.min()), float(space.high.max())) if isinstance(space, spaces.Box) else (0, 1)
     if not 0 < high - low < math.inf:

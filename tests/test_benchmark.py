@@ -14,6 +14,7 @@ import pandas as pd
 import plot
 import pytest
 import report
+import run as runner
 from conftest import ROOT, run, summary
 from torch.utils.tensorboard import SummaryWriter
 
@@ -49,14 +50,34 @@ def test_quick_mode_reports_skips_and_fails(tmp_path):
 
 def test_stopping_the_benchmark_saves_and_stops_its_runs(tmp_path):
     folder = tmp_path / "empty/ppo_lstm/1"
-    process = start(tmp_path, "--envs empty --scripts ppo_lstm -- --total-timesteps 100000000")
+    process = start(tmp_path, flags := "--envs empty --scripts ppo_lstm -- --total-timesteps 100000000")
     while process.poll() is None and not any(path.stat().st_size > 2000 for path in folder.glob("events*")):
         time.sleep(0.05)
+    assert "another benchmark" in benchmark(tmp_path, flags).stderr
     process.terminate()
     assert "Traceback" not in process.communicate()[1] and process.returncode == 130
     assert "Stopped at step" in (tmp_path / "empty/ppo_lstm/1.log").read_text()
     visits = np.load(folder / "visits.npy")
     assert visits.sum() == visits[0, 1:-1, 1:-1].sum() == pytest.approx(summary(folder)["steps"], abs=64)
+
+
+def test_every_script_runs_on_every_env_that_is_asked_for():
+    def pairs(**given):
+        return {(e.name, script, e.flags) for e in runner.choose(runner.Args(**given)) for script in e.scripts}
+
+    short = "--total-timesteps 400000"
+    assert pairs(scripts=("mine.py", "ppo_lstm"), envs=("empty", "a:B-v0")) == {
+        (name, script, flags) for name, flags in [("empty", short), ("a-B-v0", "")] for script in ("mine", "ppo_lstm")
+    }
+    assert pairs(scripts=("mine",)) == {("clusters", "mine", "")}
+    assert pairs(envs=("a:B-v0",)) == {("a-B-v0", script, "") for script in experiments.SCRIPTS}
+
+
+def test_the_report_does_not_pool_runs_with_other_flags(tmp_path):
+    for seed, gamma in [(1, 0.5), (2, 0.6)]:
+        run(importlib.import_module("ppo_lstm"), tmp_path / f"a/b/{seed}", "--seed", seed, "--gamma", gamma)
+    with pytest.raises(SystemExit, match="other flags"):
+        report.read_runs(tmp_path)
 
 
 def test_sbatch_options_reach_the_runs_alone(tmp_path):
@@ -74,7 +95,7 @@ def test_sbatch_options_reach_the_runs_alone(tmp_path):
 
 
 def test_plot_counts_every_seed_at_every_point_and_keeps_other_flags_apart(tmp_path, monkeypatch):
-    for seed, gamma, points in [(1, 0.9, {10: 1.0, 290: 1.0}), (2, 0.9, {100: 0.5}), (1, 0.5, {300: 2.0})]:
+    for seed, gamma, points in [(1, 0.9, {10: 1.0, 290: 1.0}), (2, 0.9, {100: 0.5}), (1, None, {300: 2.0})]:
         with SummaryWriter(str(folder := tmp_path / f"{gamma}-{seed}")) as writer:
             for step, value in points.items():
                 writer.add_scalar("charts/recent_return", value, step)
@@ -85,7 +106,7 @@ def test_plot_counts_every_seed_at_every_point_and_keeps_other_flags_apart(tmp_p
     plot.main([tmp_path], tmp_path / "figure")
     means = drawn[0].groupby(["agent", "step"])["return"].agg(["mean", "count"])
     assert means.loc["a gamma=0.9"].values.tolist() == [[0.5, 2]] * 9 + [[0.75, 2]] * 21
-    assert means.loc["a gamma=0.5", "count"].max() == 1
+    assert means.loc["a gamma=None", "count"].max() == 1
     assert (tmp_path / "figure.png").exists() and (tmp_path / "figure.pdf").read_bytes().startswith(b"%PDF")
 
 

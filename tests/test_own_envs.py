@@ -76,6 +76,12 @@ def test_different_observations_stay_different(space, observations, shape):
     assert len({frame.tobytes() for frame in frames}) == len(observations)
 
 
+@pytest.mark.parametrize("actions", [Discrete(2), MultiBinary(1)])
+def test_bytes_with_small_bounds_fill_the_range(actions):
+    env = env_of(lambda: Show(Box(0, 1, (2, 2), np.uint8), [np.eye(2, dtype=np.uint8)], actions))
+    assert env.reset()[0][:, :, 0].tolist() == [[255, 0], [0, 255]]
+
+
 def test_floats_are_scaled_by_their_bounds_and_large_images_are_shrunk():
     env = env_of(lambda: Show(Box(-2, 3, (99, 120, 1)), [np.zeros((99, 120, 1), np.float32)]))
     assert env.reset()[0].shape == (84, 84, 3) and (env.reset()[0] == 102).all()

@@ -191,7 +191,8 @@ def test_a_saved_run_is_protected(tmp_path):
     assert "cannot change" in refusal("--resume", tmp_path, "--env-id", "empty")
     with pytest.raises(cen.RunError, match="cannot change"):
         cen.train(cen.Args(env_id="empty", resume=str(tmp_path)))
-    assert "do not fit" in refusal("--resume", tmp_path, "--view-radius", "2")
+    assert "do not fit" in refusal("--resume", tmp_path, "--view-radius", "2", "--total-timesteps", "128")
+    assert "is finished" in refusal("--resume", tmp_path, "--bonus-coef", "0")
     assert "ppo_lstm_ngu_cen" in refusal("--resume", tmp_path, script=ppo_lstm)
     assert (tmp_path / "checkpoint.pt").read_bytes() == saved
     torch.save(checkpoint(tmp_path) | {"format_version": 3}, tmp_path / "checkpoint.pt")
