@@ -680,13 +680,12 @@ THESIS: dict[str, Any] = {  # its other values are our defaults too
 
 # Clusters is the one exception to the defaults. Any hurry pays the agent to throw boxes away and cash in the last.
 FOR_CLUSTERS: dict[str, Any] = {
-    "total_timesteps": 3_000_000,
-    "learning_rate": 3e-3,
+    "total_timesteps": 5_000_000,
     "update_epochs": 2,
     "gamma": 0.9995,
     "gae_lambda": 0.95,
     "norm_reward": False,
-    "ent_coef": 0.025,
+    "ent_coef": 0.02,
     "bonus_coef": 0.03,
     "bonus_gamma": 0.9,
     "lifelong_cap": 20.0,
@@ -865,10 +864,10 @@ class MiniGridFrames(Frames):
     cells: list[Any] = []
 
     def __init__(self, env: gym.Env, args: Args) -> None:
-        self.world: Any = env.unwrapped
-        self.args = args
-        has_blanks = self.world.observation_space["mission"].ordered_placeholders
-        is_babyai = isinstance(self.world, minigrid.envs.babyai.core.roomgrid_level.RoomGridLevel)
+        world: Any = env.unwrapped
+        self.world, self.args = world, args
+        has_blanks = world.observation_space["mission"].ordered_placeholders
+        is_babyai = isinstance(world, minigrid.envs.babyai.core.roomgrid_level.RoomGridLevel)
         self.shows_mission = has_blanks or is_babyai
         super().__init__(env, args)
         if not args.first_person:
