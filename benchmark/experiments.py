@@ -8,7 +8,7 @@ SCRIPTS = CEN, INVERSE, PLAIN = "ppo_lstm_ngu_cen", "ppo_lstm_ngu_inverse", "ppo
 OFFLINE, CAUSAL, LINEAR, MISA = "cen_offline", "causal_states", "misa_linear", "misa"
 RAW = "raw_difference"
 AGENTS = {CEN: "CEN", INVERSE: "inverse model", RAW: "raw difference", PLAIN: "no bonus"}
-TEN, FIVE, THREE, TWO = tuple(range(1, 11)), (1, 2, 3, 4, 5), (1, 2, 3), (1, 2)
+FIVE, THREE, TWO = (1, 2, 3, 4, 5), (1, 2, 3), (1, 2)
 
 
 class Experiment(NamedTuple):
@@ -69,26 +69,36 @@ def length(steps: float) -> str:
 
 
 DOORKEY, CORRIDOR = "MiniGrid-DoorKey-16x16-v0", "MiniGrid-KeyCorridorS3R3-v0"
-EXPERIMENTS = [
-    Experiment("main", "clusters", "clusters", (CEN,), FIVE, figure="clusters"),
-    Experiment("main", "doorkey-16x16", DOORKEY, (CEN,), FIVE, length(3e5), "minigrid"),
-    Experiment("main", "key-corridor", CORRIDOR, (CEN,), FIVE, length(3e5), "minigrid"),
-    Experiment("main", "obstructed-maze", "MiniGrid-ObstructedMaze-1Dlh-v0", (CEN,), FIVE, length(5e5), "minigrid"),
-    Experiment("main", "multi-room", "MiniGrid-MultiRoom-N6-v0", (CEN,), FIVE, length(6e5), "minigrid"),
-    Experiment("main", "doorkey", "doorkey", (CEN,), FIVE, length(1e6), "minigrid"),
-    Experiment("main", "doorkey-thesis", "doorkey-thesis", (CEN,), THREE, length(3e5), "minigrid"),
-]
-BASELINES = {
-    "clusters": (INVERSE, RAW, PLAIN),
-    "doorkey-16x16": (INVERSE, RAW, PLAIN),
-    "key-corridor": (INVERSE, RAW, PLAIN),
+MAZE, ROOMS, MEMORY = "MiniGrid-ObstructedMaze-1Dlh-v0", "MiniGrid-MultiRoom-N6-v0", "MiniGrid-MemoryS7-v0"
+TASKS = {  # each one's env, flags and figure
+    "clusters": ("clusters", "", "clusters"),
+    "doorkey-16x16": (DOORKEY, length(3e5), "minigrid"),
+    "key-corridor": (CORRIDOR, length(3e5), "minigrid"),
+    "obstructed-maze": (MAZE, length(5e5), "minigrid"),
+    "multi-room": (ROOMS, length(6e5), "minigrid"),
+    "doorkey": ("doorkey", length(1e6), "minigrid"),
+    "memory": (MEMORY, f"--first-person {length(8e5)}", "minigrid"),
+    "cartpole": ("CartPole-v1", length(2e5), ""),
+    "doorkey-thesis": ("doorkey-thesis", length(3e5), "minigrid"),
+    "empty": ("empty", length(4e5), ""),
 }
-EXPERIMENTS += [e._replace(scripts=BASELINES.get(e.name, (PLAIN,)), seeds=THREE) for e in EXPERIMENTS]
-MEMORY, IN_FIRST_PERSON = "MiniGrid-MemoryS7-v0", f"--first-person {length(8e5)}"
-EXPERIMENTS += [
-    Experiment("main", "memory", MEMORY, (CEN, "no_memory"), THREE, IN_FIRST_PERSON),
-    Experiment("main", "cartpole", "CartPole-v1", (CEN,), THREE, length(2e5)),
-    Experiment("main", "empty", "empty", SCRIPTS, THREE, length(4e5)),
+
+
+def on_task(suite: str, name: str, scripts: tuple[str, ...], seeds: tuple[int, ...]) -> Experiment:
+    env, flags, figure = TASKS[name]
+    return Experiment(suite, name, env, scripts, seeds, flags, figure)
+
+
+EXPERIMENTS = [
+    *(on_task("main", name, (CEN,), FIVE) for name in list(TASKS)[:5]),
+    *(on_task("main", name, (CEN,), THREE) for name in ("doorkey", "memory", "cartpole")),
+    on_task("main", "doorkey-16x16", (INVERSE, RAW, PLAIN), THREE),
+    on_task("main", "key-corridor", (PLAIN,), THREE),
+    on_task("main", "memory", ("no_memory",), TWO),
+    on_task("baselines", "clusters", (INVERSE, RAW, PLAIN), THREE),
+    on_task("baselines", "key-corridor", (INVERSE, RAW), THREE),
+    *(on_task("baselines", name, (INVERSE, PLAIN), THREE) for name in ("obstructed-maze", "multi-room", "doorkey")),
+    *(on_task("baselines", name, SCRIPTS, THREE) for name in ("doorkey-thesis", "empty")),
 ]
 
 # These were chosen before any tuning, and never used in it.

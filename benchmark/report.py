@@ -14,7 +14,7 @@ from plot import draw, read_curves
 from scipy.stats import entropy
 from scores import report_scores
 
-LISTED = {experiment.name: experiment for experiment in EXPERIMENTS}
+LISTED = {e.name: next(first for first in EXPERIMENTS if first.name == e.name) for e in EXPERIMENTS}
 
 
 def coverage(visits: np.ndarray) -> dict[str, float]:

@@ -24,7 +24,7 @@ from folders import HERE, find_script, finished, load_script, read_summary
 class Args:
     """Flags after a lone -- go to every run."""
 
-    suite: Literal["main", "unseen", "ablations", "distractors", "offline", "related"] = "main"
+    suite: Literal["main", "baselines", "unseen", "ablations", "distractors", "offline", "related"] = "main"
     scripts: tuple[str, ...] = ()  # only these scripts of the suite; or your own, by name or path
     envs: tuple[str, ...] = ()  # only the suite's experiments on these environments; or your own
     experiments: tuple[str, ...] = ()  # only the experiments of these names; see benchmark/experiments.py

@@ -32,7 +32,9 @@ def benchmark(out, flags, **variables):
 
 
 def test_quick_mode_reports_skips_and_fails(tmp_path):
-    first = benchmark(tmp_path, "--experiments clusters")
+    first = benchmark(
+        tmp_path, "--envs clusters --scripts ppo_lstm ppo_lstm_ngu_cen ppo_lstm_ngu_inverse raw_difference"
+    )
     assert first.returncode == 0, first.stdout + first.stderr
     figures = {"clusters.png", "clusters.pdf", "inverse-accuracy.png", "cen-loss.png", "agent.gif"}
     assert {path.name for path in (tmp_path / "report").iterdir()} == {*figures, "runs.csv", "curves.csv", "tables.md"}
@@ -66,7 +68,7 @@ def test_every_script_runs_on_every_env_that_is_asked_for():
         return {(e.name, script, e.flags) for e in runner.choose(runner.Args(**given)) for script in e.scripts}
 
     short = "--total-timesteps 400000"
-    assert pairs(scripts=("mine.py", "ppo_lstm"), envs=("empty", "a:B-v0")) == {
+    assert pairs(suite="baselines", scripts=("mine.py", "ppo_lstm"), envs=("empty", "a:B-v0")) == {
         (name, script, flags) for name, flags in [("empty", short), ("a-B-v0", "")] for script in ("mine", "ppo_lstm")
     }
     assert pairs(scripts=("mine",)) == {("clusters", "mine", "")}
@@ -84,7 +86,7 @@ def test_sbatch_options_reach_the_runs_alone(tmp_path):
     (tmp_path / "sbatch").write_text(f'#!/bin/sh\necho "gres=$SBATCH_GRES $*" >> "{tmp_path}/calls"; echo 7')
     (tmp_path / "sbatch").chmod(0o755)
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SBATCH_GRES": "gpu:1"}
-    benchmark(tmp_path, "--experiments doorkey --slurm '--sbatch=--cpus-per-task=4' -- --gamma 0.5", **variables)
+    benchmark(tmp_path, "--experiments memory --slurm '--sbatch=--cpus-per-task=4' -- --gamma 0.5", **variables)
     array, last = (tmp_path / "calls").read_text().splitlines()
     assert (
         array.startswith("gres=gpu:1 ")
