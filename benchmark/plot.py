@@ -78,7 +78,9 @@ def main(folders: tyro.conf.Positional[list[Path]], out: Path = Path("curves")) 
     if not rows:
         sys.exit("error: there is no run to plot")
     table = pd.DataFrame(rows).drop_duplicates("folder")
-    flags = pd.DataFrame(list(table.args), table.index).drop(columns=["seed", "run_dir", "resume"]).map(str)
+    flags = (
+        pd.DataFrame(list(table.args), table.index, dtype=object).drop(columns=["seed", "run_dir", "resume"]).map(str)
+    )
     curves = []
     for (env_id, name), same in flags.groupby(["env_id", "exp_name"], sort=False):
         # Runs with other flags are not more seeds of one experiment, so each set of flags gets its own line.
