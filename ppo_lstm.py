@@ -436,9 +436,10 @@ THESIS: dict[str, Any] = {  # its other values are our defaults too
 
 # Clusters is the one exception to the defaults. Any hurry pays the agent to throw boxes away and cash in the last.
 FOR_CLUSTERS: dict[str, Any] = {
-    "total_timesteps": 5_000_000,
+    "total_timesteps": 1_500_000,
+    "learning_rate": 3e-3,
     "update_epochs": 2,
-    "gamma": 0.9995,
+    "gamma": 0.998,
     "gae_lambda": 0.95,
     "norm_reward": False,
     "ent_coef": 0.02,

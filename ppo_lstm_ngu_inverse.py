@@ -110,14 +110,15 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     memory_size: Count = 256  # latest steps of an episode that the bonus remembers
     lifelong_power: Fraction = 1.0  # exponent of the lifelong multiplier; 0 leaves the episodic bonus alone
     lifelong_cap: Amount = 300.0  # the largest multiplier
-    place_share: Fraction = 0.5  # how far the multiplier asks where a change was, and not only what it was
+    stage_share: Fraction = 0.5  # how far the multiplier asks when a change was, and not only what it was
     embedding_size: Count = 32  # width of the vectors in the episodic memory
-    embedding_learning_rate: Fraction = 1e-4  # Adam's step size for the embedding
+    embedding_learning_rate: Fraction = 1e-3  # Adam's step size for the embedding
     embedding_updates: Count = 4  # gradient steps on the embedding after each rollout
+    warm_up_updates: Annotated[int, 0, 10**12] = 500  # more such steps, once, just before the bonus starts
     embedding_batch_size: Count = 32  # transitions in each of those steps
     embedding_refresh: Count = 8  # rollouts between copies of the trained embedding to the one that the bonus reads
     replay_size: Count = 32_768  # latest transitions kept to train the embedding
-    replay_balance: Fraction = 0.8  # 0 replays uniformly; 1 replays every size of change between frames equally often
+    replay_balance: Fraction = 1.0  # 0 weighs replayed actions as the agent chose them; 1 weighs all actions the same
 
     def __init__(self, **given: Any) -> None:
         vars(self).update(with_preset(given))
@@ -137,17 +138,20 @@ class InverseModel(nn.Module):
         self.classifier = Layers(nn.Linear(2 * size, 128), relu, nn.Linear(128, num_actions), last_gain=0.1)
 
     def loss(self, obs: Tensor, action: Tensor, next_obs: Tensor, weight: Tensor) -> tuple[Tensor, Metrics]:
-        """Cross-entropy of the action. It ignores `weight`: rare transitions are meant to count for more."""
+        """Cross-entropy of the action. With `weight` [B], the agent's habits do not give the action away."""
         logits = self.classifier(torch.cat([self.encoder(obs), self.encoder(next_obs)], 1)).float()
         accuracy = (logits.argmax(1) == action).float().mean()
-        return F.cross_entropy(logits, action), {"embedding/accuracy": accuracy, "pictures/frame": pixels(obs)}
+        loss = (weight * F.cross_entropy(logits, action, reduction="none")).mean()
+        return loss, {"embedding/accuracy": accuracy, "pictures/frame": pixels(obs)}
 
     def forward(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
         """What the bonus sees of each step: where it led, and (ours) what changed. There is no mask to filter that."""
         latent = self.encoder(next_obs).float()
         if self.args.embed == "latent":
             return latent
-        return torch.stack([latent, *fingerprints(obs, next_obs, self.args.embedding_size)], 1)
+        everywhere = torch.ones_like(obs[..., 0], dtype=torch.bool)
+        changes = fingerprints(obs, next_obs, everywhere, self.args.embedding_size)
+        return torch.cat([latent[:, None], changes[:, 1:]], 1)
 
 
 def small_cnn(shape: tuple[int, ...], size: int) -> list[nn.Module]:
@@ -162,22 +166,21 @@ Embedding = InverseModel  # the bonus takes any module with a `forward` and a `l
 # ---- The bonus: is it new? ----
 
 
-def fingerprints(obs: Tensor, next_obs: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Ours: two vectors [B, size] for each change of frame. `where` tells what changed and where, `what` only what.
+def fingerprints(obs: Tensor, next_obs: Tensor, mask: Tensor, size: int) -> Tensor:
+    """Ours: three vectors [B, 3, size] that tell where, what and when the change under a mask was.
 
     A changed pixel gets a random code for its colours before and after, so a faint change counts as much as a bright
-    one. Summed over pixels, that is `what`: opening a door is one event, wherever it stands.
+    one. That is `what`: opening a door is one event, wherever it stands. `when` is the stage of the game, told by how
+    much of each colour the frame holds: converting the last box is not the same event as converting the first.
     """
     B, H, W, _ = obs.shape
-    changed = (obs != next_obs).any(3)
+    changed = mask & (obs != next_obs).any(3)
     step, place = changed.flatten(1).nonzero().T  # one entry for each changed pixel
-    colours = torch.cat([obs[changed], next_obs[changed]], 1) / 255
-    frequencies, phases, place_codes = fixed_noise(6 + 1 + H * W, size, obs.device).split([6, 1, H * W])
-    codes = torch.cos(50 * (colours @ frequencies + phases))  # waves so short that they act as a hash
-    zeros = codes.new_zeros(B, size)
-    what = zeros.index_add(0, step, codes)
-    where = zeros.index_add(0, step, codes * place_codes[place])
-    return where, what
+    what = random_code(torch.cat([obs[changed], next_obs[changed]], 1) / 255, size)
+    where = what * fixed_noise(H * W, size, obs.device)[place]
+    when = what * random_code(colour_counts(obs * mask[..., None]), size)[step]
+    codes = torch.stack([where, what, when], 1)
+    return codes.new_zeros(B, 3, size).index_add(0, step, codes)  # the sum over each step's pixels
 
 
 class EpisodicBonus(nn.Module):
@@ -249,27 +252,26 @@ class LifelongMultiplier(nn.Module):
 
 
 class Replay:
-    """The latest transitions. `balance` (ours) favours rare sizes of change, such as a box converting."""
+    """The latest transitions, each with the log-probability that its action had."""
 
     def __init__(self, capacity: int, shape: tuple[int, ...], balance: float, device: torch.device) -> None:
         self.capacity, self.balance, self.added = capacity, balance, 0
-        self.obs, self.next_obs = torch.empty(2, capacity, *shape, dtype=torch.uint8, device=device)
-        self.action, self.change = torch.empty(2, capacity, dtype=torch.long, device=device)
+        obs, next_obs = torch.empty(2, capacity, *shape, dtype=torch.uint8, device=device)
+        log_prob = torch.empty(capacity, device=device)
+        self.columns = obs, log_prob.long(), next_obs, log_prob
 
-    def add(self, *transitions: Tensor) -> None:
-        obs, action, next_obs = (part[-self.capacity :] for part in transitions)
-        slots = torch.arange(self.added, self.added + len(obs)) % self.capacity
-        self.obs[slots], self.action[slots], self.next_obs[slots] = obs, action, next_obs
-        self.change[slots] = (obs.short() - next_obs).abs().flatten(1).sum(1)
-        self.added += len(obs)
+    def add(self, *columns: Tensor) -> None:
+        slots = (self.added + torch.arange(len(columns[0]))) % self.capacity
+        for stored, new in zip(self.columns, columns, strict=True):
+            stored[slots[-self.capacity :]] = new[-self.capacity :]
+        self.added += len(slots)
 
-    def batches(self, count: int, size: int) -> Iterator[tuple[Tensor, ...]]:
-        """obs, action, next_obs, and weights that make a mean over the batch estimate the mean over the replay."""
-        change = self.change[: self.added]
-        priority = change.bincount()[change].float() ** -self.balance
-        weight = priority.mean() / priority
-        for i in priority.multinomial(count * size, replacement=True).split(size):
-            yield self.obs[i], self.action[i], self.next_obs[i], weight[i]
+    def sample(self, size: int) -> tuple[Tensor, ...]:
+        """obs, action, next_obs, and weights (ours) that favour the actions which the agent seldom takes."""
+        rows = torch.randint(min(self.added, self.capacity), (size,))
+        *transitions, log_prob = (column[rows] for column in self.columns)
+        weight = log_prob.exp().clamp(min=0.02) ** -self.balance  # the floor keeps one step from ruling a batch
+        return *transitions, weight / weight.mean()
 
 
 class Bonus(nn.Module):
@@ -282,8 +284,8 @@ class Bonus(nn.Module):
         # Memories written by other weights look new when they are not, so the bonus reads a copy that rarely changes.
         self.frozen = copy.deepcopy(self.embedding).eval().requires_grad_(False)
         self.episodic = EpisodicBonus(args.num_envs, args.embedding_size, args.num_neighbours, args.memory_size)
-        self.rare_where = LifelongMultiplier(args.embedding_size, args.lifelong_power, args.lifelong_cap)
-        self.rare_what = copy.deepcopy(self.rare_where)
+        self.rare_what = LifelongMultiplier(args.embedding_size, args.lifelong_power, args.lifelong_cap)
+        self.rare_when = copy.deepcopy(self.rare_what)
         self.replay = Replay(args.replay_size, shape, args.replay_balance, device)
         self.to(device)
         self.optimizer = Adam(self.embedding.parameters(), betas=(0.9, 0.99), fused=True)
@@ -294,14 +296,15 @@ class Bonus(nn.Module):
         size = self.args.embedding_size
         transitions = [x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)]
         embeddings = in_chunks(self.frozen, *transitions).reshape(N * T, -1, size)
-        key, where, what = embeddings.expand(-1, 3, -1).unbind(1)  # one vector may serve as all three
-        episodic = self.episodic(key.view(N, T, size), rollout.done)
-        lifelong = torch.lerp(self.rare_what(what), self.rare_where(where), self.args.place_share)
+        where, what, when = embeddings.expand(-1, 3, -1).unbind(1)  # one vector may serve as all three
+        episodic = self.episodic(where.view(N, T, size), rollout.done)
+        lifelong = torch.lerp(self.rare_what(what), self.rare_when(when), self.args.stage_share)
         bonus = episodic * lifelong.view(N, T) * (steps >= self.args.bonus_start)
 
-        self.replay.add(*transitions)
-        metrics = self.train_embedding()
-        if steps // (N * T) % self.args.embedding_refresh == 0:
+        self.replay.add(*transitions, rollout.log_prob.flatten())
+        warm_up = self.args.warm_up_updates if steps < self.args.bonus_start <= steps + N * T else 0
+        metrics = self.train_embedding(self.args.embedding_updates + warm_up)
+        if warm_up or steps // (N * T) % self.args.embedding_refresh == 0:
             self.frozen.load_state_dict(self.embedding.state_dict())
         return bonus, metrics | {
             "bonus/mean": bonus.mean(),
@@ -310,10 +313,10 @@ class Bonus(nn.Module):
             "bonus/lifelong": lifelong.max(),  # its mean is 1
         }
 
-    def train_embedding(self) -> Metrics:
+    def train_embedding(self, updates: int) -> Metrics:
         self.optimizer.param_groups[0]["lr"] = self.args.embedding_learning_rate
-        for batch in self.replay.batches(self.args.embedding_updates, self.args.embedding_batch_size):
-            loss, metrics = self.embedding.loss(*batch)
+        for _ in range(updates):
+            loss, metrics = self.embedding.loss(*self.replay.sample(self.args.embedding_batch_size))
             descend(self.optimizer, loss)
         return metrics | {"embedding/loss": loss}
 
@@ -630,6 +633,12 @@ def fixed_noise(rows: int, columns: int, device: torch.device) -> Tensor:
     return torch.randn(rows, columns, generator=torch.Generator().manual_seed(0)).to(device)
 
 
+def random_code(vectors: Tensor, size: int) -> Tensor:
+    """Codes [B, size] that are the same for equal vectors and unrelated for others: waves this short act as a hash."""
+    noise = fixed_noise(1 + vectors.shape[1], size, vectors.device)
+    return torch.cos(50 * (noise[0] + vectors @ noise[1:]))
+
+
 def pick(log_probs: Tensor, action: Tensor) -> Tensor:
     return log_probs.gather(-1, action[..., None])[..., 0]
 
@@ -671,6 +680,7 @@ THESIS: dict[str, Any] = {  # its other values are our defaults too
     "lifelong_power": 0.0,
     "embedding_learning_rate": 1e-4,
     "embedding_updates": 128,
+    "warm_up_updates": 0,
     "embedding_batch_size": 512,
     "embedding_refresh": 78,  # 10,000 steps of each env
     "replay_size": 100_000,
@@ -680,16 +690,17 @@ THESIS: dict[str, Any] = {  # its other values are our defaults too
 
 # Clusters is the one exception to the defaults. Any hurry pays the agent to throw boxes away and cash in the last.
 FOR_CLUSTERS: dict[str, Any] = {
-    "total_timesteps": 5_000_000,
+    "total_timesteps": 1_500_000,
+    "learning_rate": 3e-3,
     "update_epochs": 2,
-    "gamma": 0.9995,
+    "gamma": 0.998,
     "gae_lambda": 0.95,
     "norm_reward": False,
     "ent_coef": 0.02,
     "bonus_coef": 0.03,
     "bonus_gamma": 0.9,
-    "lifelong_cap": 20.0,
-    "place_share": 1.0,
+    "lifelong_cap": 60.0,
+    "stage_share": 0.8,
 }
 
 

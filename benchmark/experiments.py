@@ -8,7 +8,7 @@ SCRIPTS = CEN, INVERSE, PLAIN = "ppo_lstm_ngu_cen", "ppo_lstm_ngu_inverse", "ppo
 OFFLINE, CAUSAL, LINEAR, MISA = "cen_offline", "causal_states", "misa_linear", "misa"
 RAW = "raw_difference"
 AGENTS = {CEN: "CEN", INVERSE: "inverse model", RAW: "raw difference", PLAIN: "no bonus"}
-FIVE, THREE, TWO = (1, 2, 3, 4, 5), (1, 2, 3), (1, 2)
+TEN, FIVE, THREE = (tuple(range(1, count + 1)) for count in (10, 5, 3))
 
 
 class Experiment(NamedTuple):
@@ -33,14 +33,16 @@ class Fork(NamedTuple):
 FORKS = {
     RAW: Fork(
         edits={
-            "mask = self.mask(*self.effects(obs, action))": "mask = (obs != next_obs).any(3)",
-            "metrics = self.train_embedding()": "metrics = {}",
+            "mask = self.mask(*self.effects(obs, action))": "mask = torch.ones_like(obs[..., 0], dtype=torch.bool)",
+            "metrics = self.train_embedding(self.args.embedding_updates + warm_up)": "metrics = {}",
         }
     ),
     "no_memory": Fork(edits={"[features[..., : self.encoder.SKIP], output]": "[features, 0 * output]"}),
     "latent": Fork("--embed latent"),
     "no_multiplier": Fork("--lifelong-power 0"),
-    "only_where": Fork("--place-share 1"),
+    "no_stage": Fork("--stage-share 0"),
+    "own_actions": Fork("--replay-balance 0"),
+    "no_warm_up": Fork("--warm-up-updates 0"),
     "cap_20": Fork("--lifelong-cap 20"),
     "no_barrier": Fork("--barrier-share 0"),
     "long_bonus": Fork("--bonus-gamma 0.95"),
@@ -74,9 +76,9 @@ TASKS = {  # each one's env, flags and figure
     "clusters": ("clusters", "", "clusters"),
     "doorkey-16x16": (DOORKEY, length(3e5), "minigrid"),
     "key-corridor": (CORRIDOR, length(3e5), "minigrid"),
-    "obstructed-maze": (MAZE, length(5e5), "minigrid"),
-    "multi-room": (ROOMS, length(6e5), "minigrid"),
-    "doorkey": ("doorkey", length(1e6), "minigrid"),
+    "obstructed-maze": (MAZE, length(3e5), "minigrid"),
+    "multi-room": (ROOMS, length(4e5), "minigrid"),
+    "doorkey": ("doorkey", length(6e5), "minigrid"),
     "memory": (MEMORY, f"--first-person {length(8e5)}", "minigrid"),
     "cartpole": ("CartPole-v1", length(2e5), ""),
     "doorkey-thesis": ("doorkey-thesis", length(3e5), "minigrid"),
@@ -90,14 +92,12 @@ def on_task(suite: str, name: str, scripts: tuple[str, ...], seeds: tuple[int, .
 
 
 EXPERIMENTS = [
-    *(on_task("main", name, (CEN,), FIVE) for name in list(TASKS)[:5]),
-    *(on_task("main", name, (CEN,), THREE) for name in ("doorkey", "memory", "cartpole")),
-    on_task("main", "doorkey-16x16", (INVERSE, RAW, PLAIN), THREE),
-    on_task("main", "key-corridor", (PLAIN,), THREE),
-    on_task("main", "memory", ("no_memory",), TWO),
-    on_task("baselines", "clusters", (INVERSE, RAW, PLAIN), THREE),
-    on_task("baselines", "key-corridor", (INVERSE, RAW), THREE),
-    *(on_task("baselines", name, (INVERSE, PLAIN), THREE) for name in ("obstructed-maze", "multi-room", "doorkey")),
+    on_task("main", "clusters", (CEN,), TEN),
+    *(on_task("main", name, (CEN,), FIVE) for name in list(TASKS)[1:6]),
+    on_task("main", "cartpole", (CEN,), THREE),
+    *(on_task("main", name, (INVERSE, RAW, PLAIN), THREE) for name in ("clusters", "doorkey-16x16")),
+    on_task("baselines", "memory", (CEN, "no_memory"), THREE),
+    *(on_task("baselines", name, (INVERSE, PLAIN), THREE) for name in list(TASKS)[2:6]),
     *(on_task("baselines", name, SCRIPTS, THREE) for name in ("doorkey-thesis", "empty")),
 ]
 
@@ -110,13 +110,11 @@ EXPERIMENTS += [Experiment("unseen", env, env, (CEN, PLAIN), THREE, length(3e5),
 ABLATIONS = tuple(name for name in FORKS if name not in (RAW, "no_memory"))
 for name, env in {"doorkey-16x16": DOORKEY, "key-corridor": CORRIDOR}.items():
     EXPERIMENTS.append(Experiment("ablations", f"ablate-{name}", env, ABLATIONS, THREE, length(3e5)))
-for name, env, seeds in [("clusters", "clusters", FIVE), ("doorkey-16x16", DOORKEY, THREE)]:
-    for distractor in ("disco", "spiders", "tv"):
-        flags = f"--distractor {distractor}"
-        EXPERIMENTS.append(
-            Experiment("distractors", f"{name}-{distractor}", env, tuple(AGENTS), seeds, flags, "distractors")
-        )
-FILMED = {"clusters": "agent.gif"}
+for name, env, flags in [("clusters", "clusters", ""), ("doorkey-16x16", DOORKEY, length(5e5))]:
+    for kind in ("disco", "spiders", "tv"):
+        both = f"--distractor {kind} {flags}"
+        EXPERIMENTS.append(Experiment("distractors", f"{name}-{kind}", env, tuple(AGENTS), THREE, both, "distractors"))
+FILMED = {"clusters": "agent.gif", "clusters-disco": "disco.gif"}
 
 GRIDS = "spiders", "clusters", "lights"
 LARGE = "--full-size --updates 2000 --test-timesteps 3000"

@@ -66,32 +66,33 @@ def test_lifelong_multiplier_equals_counting(power, cap):
         np.testing.assert_allclose(lifelong(kinds[drawn]), np.minimum(rarity / rarity.mean(), cap), rtol=1e-4)
 
 
-def test_fingerprints_tell_what_changed_with_and_without_where():
-    obs = torch.zeros(7, 3, 4, 3, dtype=torch.uint8)
+def test_fingerprints_tell_a_change_by_its_place_and_by_the_stage_of_the_game():
+    obs, mask = torch.zeros(9, 4, 4, 3, dtype=torch.uint8), torch.ones(9, 4, 4, dtype=torch.bool)
     next_obs = obs.clone()
-    next_obs[0, 0, 1] = next_obs[1, 1, 0] = next_obs[5, 0, 1] = 200  # the same thing, here and there
+    next_obs[[0, 5, 6, 7, 8], 0, 1] = next_obs[1, 1, 0] = 200  # the same thing, here and there
     next_obs[2, 0, 1] = 3  # a faint thing
     obs[3, 0, 1] = 200  # the first thing undone
     obs[5, 2, 2] = next_obs[5, 2, 2] = 99  # the first thing, beside something that stays
-    obs[6, 0, 1], next_obs[6, 0, 1] = 9, 200  # the first thing, on another ground
-    where, what = cen.fingerprints(obs, next_obs, 32)
-    same = [(torch.cdist(x[:1], x)[0] < 1).tolist() for x in (where, what)]
-    assert same == [[1, 0, 0, 0, 0, 1, 0], [1, 1, 0, 0, 0, 1, 0]]
-    assert not where[4].any() and not what[4].any() and 0.5 < what[2].norm() / what[0].norm() < 2
+    obs[6, 0, 1] = 9  # the first thing, on another ground
+    obs[7, 2, 2], mask[7, 2, 2] = 99, False  # the first thing, beside something that is masked
+    mask[8, 0, 1] = False  # the first thing, masked
+    where, what, when = cen.fingerprints(obs, next_obs, mask, 32).unbind(1)
+    same = [(torch.cdist(x[:1], x)[0] < 1).tolist() for x in (where, what, when)]
+    assert same == [[1, 0, 0, 0, 0, 1, 0, 1, 0], [1, 1, 0, 0, 0, 1, 0, 1, 0], [1, 1, 0, 0, 0, 0, 0, 1, 0]]
+    assert not where[[4, 8]].any() and not when[[4, 8]].any() and 0.5 < when[2].norm() / when[0].norm() < 2
 
 
 @pytest.mark.parametrize("balance, share", [(0, 0.05), (1, 0.5)])
-def test_replay_balances_and_weights_back(balance, share):
+def test_replay_keeps_the_latest_and_weighs_actions_equally(balance, share):
     replay = cen.Replay(100, (1, 1, 3), balance, CPU)
     for start, stop in [(0, 30), (30, 170), (170, 200)]:  # wraps round, and once gets more than it holds
         ids = torch.arange(start, stop)
         obs = ids.byte().view(-1, 1, 1, 1).expand(-1, 1, 1, 3)
-        replay.add(obs, ids, obs + (ids % 20 == 0).view(-1, 1, 1, 1))
-    obs, ids, next_obs, weight = next(replay.batches(1, 20_000))
-    rare = (obs != next_obs)[:, 0, 0, 0]
-    assert set(ids.tolist()) == set(range(100, 200)) and (obs[:, 0, 0, 0] == ids).all()
-    assert rare.float().mean() == pytest.approx(share, abs=0.02)
-    assert (weight * rare).mean() == pytest.approx(0.05, abs=0.01)
+        replay.add(obs, ids, obs + 1, torch.where(ids % 20 == 0, 0.05, 0.95).log())
+        obs, ids, next_obs, weight = replay.sample(20_000)
+        assert set(ids.tolist()) == set(range(max(stop - 100, 0), stop))
+    assert (obs[:, 0, 0, 0] == ids).all() and (next_obs == obs + 1).all()
+    assert (weight * (ids % 20 == 0)).mean() == pytest.approx(share, abs=0.02)
 
 
 def lamp_world(count):
@@ -104,14 +105,15 @@ def lamp_world(count):
     return obs, action, next_obs
 
 
-@pytest.mark.parametrize("balance", [0, 1])
-def test_cen_finds_the_effects_of_eq_3_12(balance, float32):
-    model, replay = cen.CEN((1, 3, 3), 4, cen.Args(embed="latent")), cen.Replay(400, (1, 3, 3), balance, CPU)
-    replay.add(*lamp_world(400))
+@pytest.mark.parametrize("habit", [0, 600])
+def test_cen_finds_the_effects_of_eq_3_12_whatever_the_policy(habit, float32):
+    model, replay = cen.CEN((1, 3, 3), 4, cen.Args(embed="latent")), cen.Replay(1000, (1, 3, 3), 1, CPU)
+    obs, action, next_obs = (torch.cat([x, x[:1].repeat_interleave(habit, 0)]) for x in lamp_world(400))
+    replay.add(obs, action, next_obs, (action.bincount() / len(action)).log()[action])
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 600)
-    for batch in replay.batches(600, 64):
-        cen.descend(optimizer, model.loss(*batch)[0])
+    for _ in range(600):
+        cen.descend(optimizer, model.loss(*replay.sample(64))[0])
         schedule.step()
     controlled, normal = (effect.mean(1)[:, 0] for effect in model.effects(*lamp_world(4)[:2]))
     assert_close(normal, torch.tensor([[0.4, 0.2, 0]] * 4), atol=0.03, rtol=0)
@@ -135,10 +137,15 @@ def test_the_mask_keeps_a_dark_avatar_and_a_first_event_and_drops_a_bright_flick
     obs, action, next_obs = world(4)
     next_obs[1, 1, 4] = 77  # nothing has ever happened there
     embedding = model(obs, action, next_obs)
-    next_obs[:, 4] = obs[:, 4]
-    where, what = cen.fingerprints(obs, next_obs, 32)
-    assert_close(embedding, torch.stack([where, where, what], 1))
-    assert what.any(1).tolist() == [True, True, False, False]
+    quiet = (torch.arange(5) < 4)[:, None].expand(4, 5, 5)
+    assert_close(embedding[:, 0], cen.fingerprints(obs, next_obs, quiet, 32)[:, 0])
+    assert embedding.any(2).T.tolist() == [[True, True, False, False]] * 3
+
+
+def test_the_mask_drops_a_change_that_the_action_made_less_likely():
+    """A spider steps on a cell beside the avatar, while the avatar goes elsewhere."""
+    controlled, normal = (torch.tensor(x).expand(1, 3, 1, 4) for x in ([-0.2, 0.6, 0.0, 0.0], [0.4, 0.4, 0.25, 0.05]))
+    assert cen.CEN((1, 4, 3), 4, cen.Args()).mask(controlled, normal).tolist() == [[[False, True, False, True]]]
 
 
 def test_inverse_model_learns_what_can_be_known():
@@ -149,6 +156,7 @@ def test_inverse_model_learns_what_can_be_known():
         loss, _ = model.loss(obs, action, next_obs, torch.ones(16))
         inverse.descend(optimizer, loss)
     assert loss.item() == pytest.approx(0.75 * math.log(3), abs=0.02)  # actions 1 to 3 look the same
+    assert model.loss(obs, action, next_obs, 4.0 * (action == 0))[0] < 0.1
 
 
 @pytest.mark.parametrize("module, used", [(cen, [True, True, False]), (inverse, [False, False, True])])
@@ -164,14 +172,16 @@ def test_what_each_embedding_looks_at(module, used, shape):
 @pytest.mark.parametrize("module", [cen, inverse])
 def test_bonus_waits_stores_true_pairs_and_reads_the_frozen_copy(module):
     player, args = player_for(
-        module, env_id="empty", num_envs=4, max_episode_steps=5, bonus_start=64, embedding_refresh=3
+        module, env_id="empty", num_envs=4, max_episode_steps=5, bonus_start=64, embedding_refresh=3, warm_up_updates=7
     )
     bonus, paid, fresh = module.Bonus((10, 13, 3), 5, args, CPU), [], []
     for i in range(5):
         paid.append(bool(bonus(player.play(8), 32 * i)[0].any()))
         fresh.append(all(map(torch.equal, bonus.frozen.parameters(), bonus.embedding.parameters())))
-    assert paid == [False, False, True, True, True] and fresh == [True, False, False, True, False]
-    obs, action, next_obs, _ = next(bonus.replay.batches(1, 2000))
+    assert paid == [False, False, True, True, True] and fresh == [True, True, False, True, False]
+    assert next(iter(bonus.optimizer.state.values()))["step"] == 5 * args.embedding_updates + 7
+    assert_close(bonus.replay.columns[3][:160], torch.full((160,), -math.log(5)), atol=0.1, rtol=0)
+    obs, action, next_obs, _ = bonus.replay.sample(2000)
     before, after = ((frames == 255).all(3).nonzero() for frames in (obs, next_obs))
     moves = torch.tensor([[0, 0], [0, -1], [-1, 0], [0, 1], [1, 0]])[action]
     assert torch.equal(after[:, 1:], (before[:, 1:] + moves).clamp(torch.tensor(1), torch.tensor([8, 11])))
@@ -179,22 +189,24 @@ def test_bonus_waits_stores_true_pairs_and_reads_the_frozen_copy(module):
 
 @pytest.mark.parametrize("module", [cen, inverse])
 def test_bonus_is_episodic_times_lifelong_and_forgets_at_a_time_out(module):
-    flags = {"bonus_start": 0, "num_neighbours": 2, "place_share": 0.25, "max_episode_steps": 6}
-    player, args = player_for(module, env_id="empty", **flags)
+    flags = {"bonus_start": 0, "num_neighbours": 2, "stage_share": 0.25}
+    player, args = player_for(module, env_id="clusters", **flags, max_episode_steps=15)
     bonus, rollout = module.Bonus((10, 13, 3), 5, args, CPU), player.play(20)
     embeddings = bonus.frozen(*(x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)))
     episodic = algorithm_2(embeddings[:, 0].view(6, 20, 32).numpy(), rollout.done.numpy(), 2, 99)
     rarities = []
     for part in (1, 2):
         _, kind, counts = (embeddings[:, part] > 0).unique(dim=0, return_inverse=True, return_counts=True)
-        rarities.append((1 / counts[kind] / (1 / counts[kind]).mean()).view(6, 20).numpy())
-    assert rollout.done.any() and not rollout.terminated.any()
-    np.testing.assert_allclose(bonus(rollout, 0)[0], episodic * (0.25 * rarities[0] + 0.75 * rarities[1]), rtol=0.01)
+        rarities.append((1 / counts[kind] / (1 / counts[kind]).mean()).clamp(max=60).view(6, 20).numpy())
+    assert not np.allclose(*rarities)
+    assert (rollout.done & ~rollout.terminated).any()
+    np.testing.assert_allclose(bonus(rollout, 0)[0], episodic * (0.75 * rarities[0] + 0.25 * rarities[1]), rtol=0.01)
 
 
 def test_the_inverse_script_gives_its_multiplier_the_unmasked_change():
     model, frames = inverse.Embedding((1, 6, 3), 4, inverse.Args()), torch.randint(256, (2, 3, 1, 6, 3)).byte()
-    expected = [model.encoder(frames[1]).float(), *inverse.fingerprints(*frames, 32)]
+    _, what, when = inverse.fingerprints(*frames, torch.ones(3, 1, 6).bool(), 32).unbind(1)
+    expected = [model.encoder(frames[1]).float(), what, when]
     assert_close(model(frames[0], torch.zeros(3), frames[1]), torch.stack(expected, 1))
 
 

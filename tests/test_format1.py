@@ -60,4 +60,5 @@ def test_it_evaluates_and_resumes_with_its_own_flags(name, frozen, tmp_path):
         "run_dir",
         "resume",
     }
-    assert new["args"]["old_frames"] and not new["args"]["norm_reward"] and new["args"]["barrier_share"] == 0
+    assert new["args"]["old_frames"] and not new["args"]["norm_reward"]
+    assert new["args"]["barrier_share"] == 0

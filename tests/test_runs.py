@@ -300,7 +300,7 @@ def test_track_offline(tmp_path, monkeypatch):
     assert len(list(tmp_path.rglob("events.*"))) == 1
 
 
-@pytest.mark.parametrize("given, gamma", [({}, 0.9995), ({"env_id": "doorkey"}, 0.99), ({"preset": "thesis"}, 0.95)])
+@pytest.mark.parametrize("given, gamma", [({}, 0.998), ({"env_id": "doorkey"}, 0.99), ({"preset": "thesis"}, 0.95)])
 def test_python_the_command_line_and_the_help_have_the_same_defaults(script, given, gamma, capsys):
     flags = [word for name, value in given.items() for word in (script.flag(name), value)]
     assert script.parse_args(flags) == script.Args(**given) and script.Args(**given).gamma == gamma
@@ -317,7 +317,7 @@ def test_the_thesis_preset_has_the_published_values_and_none_of_ours():
     bonus_gamma=0.95 gae_lambda=0.95 clip_coef=0.2 ent_coef=0.01 max_grad_norm=0.5 vf_coef=0.5 max_episode_steps=10000
     memory_size=10000 bonus_coef=0.001 num_neighbours=10 bonus_start=10000 embedding_size=32 normal_coef=0.01
     embedding_learning_rate=0.0001 embedding_batch_size=512 embed=latent norm_adv=True
-    norm_reward=False anneal=False barrier_share=0.0 lifelong_power=0.0 replay_balance=0.0"""
+    norm_reward=False anneal=False barrier_share=0.0 lifelong_power=0.0 replay_balance=0.0 warm_up_updates=0"""
     for env_id in ("clusters", "doorkey"):
         flags = {f"{name}={value}" for name, value in vars(cen.Args(env_id=env_id, preset="thesis")).items()}
         assert set(published.split()) <= flags
