@@ -439,7 +439,7 @@ FOR_CLUSTERS: dict[str, Any] = {
     "total_timesteps": 1_500_000,
     "learning_rate": 3e-3,
     "update_epochs": 2,
-    "gamma": 0.998,
+    "gamma": 0.9995,
     "gae_lambda": 0.95,
     "norm_reward": False,
     "ent_coef": 0.02,

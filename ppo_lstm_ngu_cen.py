@@ -111,7 +111,6 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     memory_size: Count = 256  # latest steps of an episode that the bonus remembers
     lifelong_power: Fraction = 1.0  # exponent of the lifelong multiplier; 0 leaves the episodic bonus alone
     lifelong_cap: Amount = 300.0  # the largest multiplier
-    stage_share: Fraction = 0.5  # how far the multiplier asks when a change was, and not only what it was
     embedding_size: Count = 32  # width of the vectors in the episodic memory
     embedding_learning_rate: Fraction = 5e-3  # Adam's step size for the embedding
     embedding_updates: Count = 4  # gradient steps on the embedding after each rollout
@@ -284,11 +283,11 @@ class LifelongMultiplier(nn.Module):
         self.register_buffer("hashes", torch.randint(self.BUCKETS, (size,)))
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """Multipliers [B] for a rollout's embeddings [B, size]. They average 1, less what the cap takes."""
-        buckets = ((embeddings > 0) * self.hashes).sum(1) % self.BUCKETS
-        self.counts = self.DECAY * self.counts + buckets.bincount(minlength=self.BUCKETS)
+        """Multipliers [B] for a rollout's embeddings [B, vectors, size]. They average 1, less what the cap takes."""
+        buckets = ((embeddings > 0) * self.hashes).sum(2) % self.BUCKETS
+        self.counts = self.DECAY * self.counts + buckets.flatten().bincount(minlength=self.BUCKETS)
         rarity = self.counts[buckets] ** -self.power
-        return (rarity / rarity.mean()).clamp(max=self.cap)
+        return (rarity / rarity.mean(0)).clamp(max=self.cap).mean(1)
 
 
 class Replay:
@@ -324,8 +323,7 @@ class Bonus(nn.Module):
         # Memories written by other weights look new when they are not, so the bonus reads a copy that rarely changes.
         self.frozen = copy.deepcopy(self.embedding).eval().requires_grad_(False)
         self.episodic = EpisodicBonus(args.num_envs, args.embedding_size, args.num_neighbours, args.memory_size)
-        self.rare_what = LifelongMultiplier(args.embedding_size, args.lifelong_power, args.lifelong_cap)
-        self.rare_when = copy.deepcopy(self.rare_what)
+        self.multiplier = LifelongMultiplier(args.embedding_size, args.lifelong_power, args.lifelong_cap)
         self.replay = Replay(args.replay_size, shape, args.replay_balance, device)
         self.to(device)
         self.optimizer = Adam(self.embedding.parameters(), betas=(0.9, 0.99), fused=True)
@@ -336,10 +334,9 @@ class Bonus(nn.Module):
         size = self.args.embedding_size
         transitions = [x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)]
         embeddings = in_chunks(self.frozen, *transitions).reshape(N * T, -1, size)
-        where, what, when = embeddings.expand(-1, 3, -1).unbind(1)  # one vector may serve as all three
-        episodic = self.episodic(where.view(N, T, size), rollout.done)
-        lifelong = torch.lerp(self.rare_what(what), self.rare_when(when), self.args.stage_share)
-        bonus = episodic * lifelong.view(N, T) * (steps >= self.args.bonus_start)
+        episodic = self.episodic(embeddings[:, 0].view(N, T, size), rollout.done)  # the first vector: where
+        lifelong = self.multiplier(embeddings).view(N, T)  # all of them
+        bonus = episodic * lifelong * (steps >= self.args.bonus_start)
 
         self.replay.add(*transitions, rollout.log_prob.flatten())
         warm_up = self.args.warm_up_updates if steps < self.args.bonus_start <= steps + N * T else 0
@@ -746,14 +743,13 @@ FOR_CLUSTERS: dict[str, Any] = {
     "total_timesteps": 1_500_000,
     "learning_rate": 3e-3,
     "update_epochs": 2,
-    "gamma": 0.998,
+    "gamma": 0.9995,
     "gae_lambda": 0.95,
     "norm_reward": False,
     "ent_coef": 0.02,
     "bonus_coef": 0.03,
     "bonus_gamma": 0.9,
-    "lifelong_cap": 60.0,
-    "stage_share": 0.8,
+    "lifelong_cap": 20.0,
 }
 
 

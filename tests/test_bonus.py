@@ -63,7 +63,7 @@ def test_lifelong_multiplier_equals_counting(power, cap):
         drawn = (0.5 ** torch.arange(9.0)).multinomial(200, replacement=True)
         counts = 0.98 * counts + np.bincount(drawn, minlength=9)
         rarity = counts[drawn] ** -float(power)
-        np.testing.assert_allclose(lifelong(kinds[drawn]), np.minimum(rarity / rarity.mean(), cap), rtol=1e-4)
+        np.testing.assert_allclose(lifelong(kinds[drawn, None]), np.minimum(rarity / rarity.mean(), cap), rtol=1e-4)
 
 
 def test_fingerprints_tell_a_change_by_its_place_and_by_the_stage_of_the_game():
@@ -189,18 +189,19 @@ def test_bonus_waits_stores_true_pairs_and_reads_the_frozen_copy(module):
 
 @pytest.mark.parametrize("module", [cen, inverse])
 def test_bonus_is_episodic_times_lifelong_and_forgets_at_a_time_out(module):
-    flags = {"bonus_start": 0, "num_neighbours": 2, "stage_share": 0.25}
+    flags = {"bonus_start": 0, "num_neighbours": 2}
     player, args = player_for(module, env_id="clusters", **flags, max_episode_steps=15)
     bonus, rollout = module.Bonus((10, 13, 3), 5, args, CPU), player.play(20)
     embeddings = bonus.frozen(*(x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)))
     episodic = algorithm_2(embeddings[:, 0].view(6, 20, 32).numpy(), rollout.done.numpy(), 2, 99)
+    _, kind, counts = (embeddings.flatten(0, 1) > 0).unique(dim=0, return_inverse=True, return_counts=True)
     rarities = []
-    for part in (1, 2):
-        _, kind, counts = (embeddings[:, part] > 0).unique(dim=0, return_inverse=True, return_counts=True)
-        rarities.append((1 / counts[kind] / (1 / counts[kind]).mean()).clamp(max=60).view(6, 20).numpy())
-    assert not np.allclose(*rarities)
+    for part in range(3):
+        rarity = 1 / counts[kind.view(-1, 3)[:, part]]
+        rarities.append((rarity / rarity.mean()).clamp(max=20).view(6, 20).numpy())
+    assert not np.allclose(*rarities[1:])
     assert (rollout.done & ~rollout.terminated).any()
-    np.testing.assert_allclose(bonus(rollout, 0)[0], episodic * (0.75 * rarities[0] + 0.25 * rarities[1]), rtol=0.01)
+    np.testing.assert_allclose(bonus(rollout, 0)[0], episodic * np.mean(rarities, 0), rtol=0.01)
 
 
 def test_the_inverse_script_gives_its_multiplier_the_unmasked_change():

@@ -37,7 +37,7 @@ def test_the_agent_acts_as_it_did(name, frozen, float32, monkeypatch):
     assert_close(rollout.value, expected["value"], atol=1e-4, rtol=1e-4)
     if "bonus" in expected:
         saved = torch.load(folder / "checkpoint.pt")["bonus"]
-        kept = {name: x for name, x in parts["bonus"].state_dict().items() if not name.startswith("rare_")}
+        kept = {name: x for name, x in parts["bonus"].state_dict().items() if not name.startswith("multiplier.")}
         assert_close(kept, {name: x for name, x in saved.items() if not name.startswith("lifelong.")})
         monkeypatch.undo()
         if name == "inverse-thesis":  # it has no multiplier, so its bonus is the same too

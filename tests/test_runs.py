@@ -300,7 +300,7 @@ def test_track_offline(tmp_path, monkeypatch):
     assert len(list(tmp_path.rglob("events.*"))) == 1
 
 
-@pytest.mark.parametrize("given, gamma", [({}, 0.998), ({"env_id": "doorkey"}, 0.99), ({"preset": "thesis"}, 0.95)])
+@pytest.mark.parametrize("given, gamma", [({}, 0.9995), ({"env_id": "doorkey"}, 0.99), ({"preset": "thesis"}, 0.95)])
 def test_python_the_command_line_and_the_help_have_the_same_defaults(script, given, gamma, capsys):
     flags = [word for name, value in given.items() for word in (script.flag(name), value)]
     assert script.parse_args(flags) == script.Args(**given) and script.Args(**given).gamma == gamma
