@@ -53,7 +53,7 @@ import tyro
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics
 from torch import Tensor, nn
-from torch.optim import Adam
+from torch.optim import Adam, AdamW
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -89,6 +89,7 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     num_steps: Count = 32  # steps per env in a rollout (T), and so how far back gradients reach through the LSTM
     view_radius: Annotated[int, 1, 32] = 3  # cells on each side of the avatar in the policy's close view of a grid
     learning_rate: Fraction = 2e-3  # Adam's step size for the agent
+    weight_decay: Amount = 0.0  # AdamW's, for the agent
     anneal: bool = True  # lower the learning rate and the weights of entropy and any bonus linearly to 0 over the run
     num_minibatches: Count = 4  # minibatches per epoch; each holds the whole rollout of some envs
     update_epochs: Count = 4  # passes over each rollout
@@ -491,7 +492,7 @@ def ppo_update(agent: Agent, optimizer: Adam, rollout: Rollout, rewards: Tensor,
     explained_variance = 1 - advantages.var() / returns.sum(2).var()
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
-    optimizer.param_groups[0]["lr"] = args.learning_rate
+    optimizer.param_groups[0].update(lr=args.learning_rate, weight_decay=args.weight_decay)
     for _ in range(args.update_epochs):
         # Shuffle envs, never steps: the LSTM needs those in order.
         for rows in torch.randperm(args.num_envs, device=rewards.device).chunk(args.num_minibatches):
@@ -506,7 +507,7 @@ def train(args: Args) -> Path:
     discounts = [args.gamma, args.bonus_gamma]  # one for each kind of reward
     agent, shape, num_actions, device = set_up(args, len(discounts))
     gammas = torch.tensor(discounts, device=device)
-    optimizer = Adam(agent.parameters(), eps=1e-5, fused=True)
+    optimizer = AdamW(agent.parameters(), eps=1e-5, fused=True)
     scale = RewardScale(args.gamma).to(device)
     parts: dict[str, Any] = {"agent": agent, "optimizer": optimizer, "reward_scale": scale}  # what a checkpoint holds
     bonus = Bonus(shape, num_actions, args, device)
@@ -689,6 +690,7 @@ THESIS: dict[str, Any] = {  # its other values are our defaults too
 FOR_CLUSTERS: dict[str, Any] = {
     "total_timesteps": 1_500_000,
     "learning_rate": 3e-3,
+    "weight_decay": 0.3,
     "update_epochs": 2,
     "gamma": 0.9995,
     "gae_lambda": 0.95,
@@ -1008,7 +1010,8 @@ class TensorEnvs(contextlib.ExitStack):
 FORMAT_VERSION = 2
 METHOD = "ppo_lstm_ngu_inverse"  # a checkpoint opens only in a script of the same method
 # What a run of format 1 did, in flags that it did not have.
-FORMAT_1 = {"old_frames": True, "norm_reward": False, "barrier_share": 0.0, "embed": "latent", "lifelong_cap": 20.0}
+FORMAT_1 = {"old_frames": True, "norm_reward": False, "barrier_share": 0.0, "weight_decay": 0.0}
+FORMAT_1 |= {"embed": "latent", "lifelong_cap": 20.0}
 
 
 @contextlib.contextmanager

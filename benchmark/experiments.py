@@ -8,7 +8,8 @@ SCRIPTS = CEN, INVERSE, PLAIN = "ppo_lstm_ngu_cen", "ppo_lstm_ngu_inverse", "ppo
 OFFLINE, CAUSAL, LINEAR, MISA = "cen_offline", "causal_states", "misa_linear", "misa"
 RAW = "raw_difference"
 AGENTS = {CEN: "CEN", INVERSE: "inverse model", RAW: "raw difference", PLAIN: "no bonus"}
-TEN, FIVE, THREE = (tuple(range(1, count + 1)) for count in (10, 5, 3))
+FIVE, THREE = (1, 2, 3, 4, 5), (1, 2, 3)
+TEN = tuple(range(11, 21))  # for Clusters, whose seeds from 1 had a say in its values
 
 
 class Experiment(NamedTuple):
@@ -43,6 +44,7 @@ FORKS = {
     "no_stage": Fork(edits={"self.multiplier(embeddings)": "self.multiplier(embeddings[:, :2])"}),
     "own_actions": Fork("--replay-balance 0"),
     "no_warm_up": Fork("--warm-up-updates 0"),
+    "no_decay": Fork("--weight-decay 0"),
     "cap_20": Fork("--lifelong-cap 20"),
     "no_barrier": Fork("--barrier-share 0"),
     "long_bonus": Fork("--bonus-gamma 0.95"),
@@ -78,7 +80,7 @@ TASKS = {  # each one's env, flags and figure
     "key-corridor": (CORRIDOR, length(3e5), "minigrid"),
     "obstructed-maze": (MAZE, length(3e5), "minigrid"),
     "multi-room": (ROOMS, length(4e5), "minigrid"),
-    "doorkey": ("doorkey", length(6e5), "minigrid"),
+    "doorkey": ("doorkey", length(5e5), "minigrid"),
     "memory": (MEMORY, f"--first-person {length(8e5)}", "minigrid"),
     "cartpole": ("CartPole-v1", length(2e5), ""),
     "doorkey-thesis": ("doorkey-thesis", length(3e5), "minigrid"),
@@ -93,9 +95,10 @@ def on_task(suite: str, name: str, scripts: tuple[str, ...], seeds: tuple[int, .
 
 EXPERIMENTS = [
     on_task("main", "clusters", (CEN,), TEN),
+    on_task("main", "clusters", (INVERSE, RAW, PLAIN), TEN[:3]),
     *(on_task("main", name, (CEN,), FIVE) for name in list(TASKS)[1:6]),
     on_task("main", "cartpole", (CEN,), THREE),
-    *(on_task("main", name, (INVERSE, RAW, PLAIN), THREE) for name in ("clusters", "doorkey-16x16")),
+    on_task("main", "doorkey-16x16", (INVERSE, RAW, PLAIN), THREE),
     on_task("baselines", "memory", (CEN, "no_memory"), THREE),
     *(on_task("baselines", name, (INVERSE, PLAIN), THREE) for name in list(TASKS)[2:6]),
     *(on_task("baselines", name, SCRIPTS, THREE) for name in ("doorkey-thesis", "empty")),
@@ -107,13 +110,14 @@ UNSEEN = (
 )
 EXPERIMENTS += [Experiment("unseen", env, env, (CEN, PLAIN), THREE, length(3e5), "unseen") for env in UNSEEN.split()]
 
-ABLATIONS = tuple(name for name in FORKS if name not in (RAW, "no_memory"))
+ABLATIONS = tuple(name for name in FORKS if name not in (RAW, "no_memory", "no_decay"))
 for name, env in {"doorkey-16x16": DOORKEY, "key-corridor": CORRIDOR}.items():
     EXPERIMENTS.append(Experiment("ablations", f"ablate-{name}", env, ABLATIONS, THREE, length(3e5)))
-for name, env, flags in [("clusters", "clusters", ""), ("doorkey-16x16", DOORKEY, length(5e5))]:
+for name, env, seeds, flags in [("doorkey-16x16", DOORKEY, THREE, length(4e5)), ("clusters", "clusters", TEN[:3], "")]:
     for kind in ("disco", "spiders", "tv"):
         both = f"--distractor {kind} {flags}"
-        EXPERIMENTS.append(Experiment("distractors", f"{name}-{kind}", env, tuple(AGENTS), THREE, both, "distractors"))
+        EXPERIMENTS.append(Experiment("distractors", f"{name}-{kind}", env, tuple(AGENTS), seeds, both, "distractors"))
+EXPERIMENTS.append(Experiment("ablations", "ablate-clusters", "clusters", ("no_stage", "no_decay"), TEN[:5]))
 FILMED = {"clusters": "agent.gif", "clusters-disco": "disco.gif"}
 
 GRIDS = "spiders", "clusters", "lights"

@@ -171,6 +171,8 @@ def submit(args: Args, count: int, report: list[str], out: Path) -> None:
 
 
 def environment(args: Args, threads: int) -> dict[str, str]:
+    if args.preset == "fast":
+        threads = 1  # more only wait for each other, and beside other work they all but stop
     path = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(HERE.parent)])  # a fork finds cen_envs
     hidden = {} if args.cuda else {"CUDA_VISIBLE_DEVICES": ""}
     return os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": path} | hidden

@@ -75,6 +75,11 @@ def test_every_script_runs_on_every_env_that_is_asked_for():
     assert pairs(envs=("a:B-v0",)) == {("a-B-v0", script, "") for script in experiments.SCRIPTS}
 
 
+def test_spare_cores_go_to_the_thesis_preset_alone():
+    threads = [runner.environment(runner.Args(preset=preset), 4)["OMP_NUM_THREADS"] for preset in ("fast", "thesis")]
+    assert threads == ["1", "4"]
+
+
 def test_the_report_does_not_pool_runs_with_other_flags(tmp_path):
     for seed, gamma in [(1, 0.5), (2, 0.6)]:
         run(importlib.import_module("ppo_lstm"), tmp_path / f"a/b/{seed}", "--seed", seed, "--gamma", gamma)

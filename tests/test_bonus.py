@@ -217,13 +217,14 @@ def test_train_weights_the_bonus_and_anneals(anneal, tmp_path, monkeypatch):
     monkeypatch.setattr(cen.Bonus, "forward", lambda self, rollout, steps: (torch.full((4, 8), 1.0 + steps), {}))
     monkeypatch.setattr(cen, "ppo_update", lambda *inputs: calls.append(inputs) or update(*inputs))
     flags = "--env-id Clock-v0 --bonus-coef 0.5 --ent-coef 0.3 --learning-rate 0.03 --gamma 0 --bonus-gamma 0.25"
-    run(cen, tmp_path, *flags.split(), "--anneal" if anneal else "--no-anneal")
+    run(cen, tmp_path, *flags.split(), "--weight-decay", 0.3, "--anneal" if anneal else "--no-anneal")
     shares = [1, 2 / 3, 1 / 3] if anneal else [1, 1, 1]
     for steps, left, (_, _, _, rewards, gammas, args) in zip([0, 32, 64], shares, calls, strict=True):
         assert_close(rewards, torch.tensor([5, 0.5 * left * (1 + steps)]).expand(4, 8, 2))
         assert gammas.tolist() == [0, 0.25] and [args.ent_coef, args.learning_rate] == pytest.approx(
             [0.3 * left, 0.03 * left]
         )
+    assert calls[-1][1].param_groups[0]["weight_decay"] == 0.3 and isinstance(calls[-1][1], torch.optim.AdamW)
     assert calls[-1][1].param_groups[0]["lr"] == pytest.approx(0.03 * left)
 
 
