@@ -91,6 +91,7 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     gamma: Fraction = 0.99  # discount of the environment's reward
     gae_lambda: Fraction = 0.9  # lambda of generalised advantage estimation
     norm_reward: bool = True  # scale rewards by the largest return so far, so that their unit does not matter
+    setback_weight: Fraction = 1.0  # weight of the reward's negative advantages; under 1, a rare success counts more
     norm_adv: bool = False  # standardise advantages; this blows up tiny ones until they drown the entropy term
     clip_coef: Amount = 0.2  # how far the probability ratio may move from 1
     ent_coef: Amount = 0.01  # weight of the policy's entropy
@@ -271,8 +272,9 @@ def ppo_update(agent: Agent, optimizer: Adam, rollout: Rollout, rewards: Tensor,
     next_values = bootstrap_values(agent, rollout)
     advantages = gae(rewards, rollout.value, next_values, rollout.done, gammas, args.gae_lambda)
     returns = advantages + rollout.value
+    explained_variance = 1 - advantages.sum(2).var() / returns.sum(2).var()
+    advantages[:, :, 0] = F.leaky_relu(advantages[:, :, 0], args.setback_weight)  # ours; at 1 it does nothing
     advantages = advantages.sum(2)
-    explained_variance = 1 - advantages.var() / returns.sum(2).var()
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
     optimizer.param_groups[0].update(lr=args.learning_rate, weight_decay=args.weight_decay)
@@ -437,13 +439,14 @@ THESIS: dict[str, Any] = {  # its other values are our defaults too
 
 # Clusters is the one exception to the defaults. Any hurry pays the agent to throw boxes away and cash in the last.
 FOR_CLUSTERS: dict[str, Any] = {
-    "total_timesteps": 1_500_000,
+    "total_timesteps": 3_000_000,
     "learning_rate": 3e-3,
     "weight_decay": 0.3,
     "update_epochs": 2,
     "gamma": 0.9995,
     "gae_lambda": 0.95,
     "norm_reward": False,
+    "setback_weight": 0.25,
     "ent_coef": 0.02,
 }
 
@@ -675,8 +678,8 @@ def adapters(reason: str) -> Any:
 def make_env(args: Args) -> gym.Env:
     env_id = "MiniGrid-DoorKey-16x16-v0" if args.env_id in DOORKEYS else args.env_id
     try:
-        if os.path.isabs(env_id):  # Gymnasium would take what is before a colon for a module
-            raise gym.error.Error("It is a file.")
+        if os.path.isabs(env_id) or env_id.count(":") > 1:  # Gymnasium takes what is before a colon for a module
+            raise gym.error.Error("It is no Gymnasium id.")
         env: Any = gym.make(env_id, disable_env_checker=True)
     except gym.error.Error as error:
         env = adapters(f"{error} For Atari and Griddly").make(env_id, [*LEVELS, *DOORKEYS], error)
@@ -757,7 +760,7 @@ FORMAT_VERSION = 2
 METHOD = "ppo_lstm"  # a checkpoint opens only in a script of the same method
 # What a run of format 1 did, in flags that it did not have.
 FORMAT_1 = {"old_frames": True, "norm_reward": False, "barrier_share": 0.0, "weight_decay": 0.0}
-FORMAT_1 |= {"embed": "latent", "lifelong_cap": 20.0}
+FORMAT_1 |= {"setback_weight": 1.0, "embed": "latent", "lifelong_cap": 20.0}
 
 
 @contextlib.contextmanager

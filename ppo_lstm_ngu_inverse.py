@@ -96,6 +96,7 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     gamma: Fraction = 0.99  # discount of the environment's reward
     gae_lambda: Fraction = 0.9  # lambda of generalised advantage estimation
     norm_reward: bool = True  # scale rewards by the largest return so far, so that their unit does not matter
+    setback_weight: Fraction = 1.0  # weight of the reward's negative advantages; under 1, a rare success counts more
     norm_adv: bool = False  # standardise advantages; this blows up tiny ones until they drown the entropy term
     clip_coef: Amount = 0.2  # how far the probability ratio may move from 1
     ent_coef: Amount = 0.01  # weight of the policy's entropy
@@ -170,8 +171,8 @@ def fingerprints(obs: Tensor, next_obs: Tensor, mask: Tensor, size: int) -> Tens
     """Ours: three vectors [B, 3, size] that tell where, what and when the change under a mask was.
 
     A changed pixel gets a random code for its colours before and after, so a faint change counts as much as a bright
-    one. That is `what`: opening a door is one event, wherever it stands. `when` is the stage of the game, told by how
-    much of each colour the frame holds: converting the last box is not the same event as converting the first.
+    one. That is `what`: opening a door is one event, wherever it stands. `where` also tells places apart. `when` tells
+    stages of a game apart, by how much of each colour the frame holds: converting the last box is not like the first.
     """
     B, H, W, _ = obs.shape
     changed = mask & (obs != next_obs).any(3)
@@ -248,7 +249,7 @@ class LifelongMultiplier(nn.Module):
         buckets = ((embeddings > 0) * self.hashes).sum(2) % self.BUCKETS
         self.counts = self.DECAY * self.counts + buckets.flatten().bincount(minlength=self.BUCKETS)
         rarity = self.counts[buckets] ** -self.power
-        return (rarity / rarity.mean(0)).clamp(max=self.cap).mean(1)
+        return (rarity / rarity.mean(0)).clamp(max=self.cap).mean(1)  # each vector has an equal say
 
 
 class Replay:
@@ -257,8 +258,9 @@ class Replay:
     def __init__(self, capacity: int, shape: tuple[int, ...], balance: float, device: torch.device) -> None:
         self.capacity, self.balance, self.added = capacity, balance, 0
         obs, next_obs = torch.empty(2, capacity, *shape, dtype=torch.uint8, device=device)
+        action = torch.empty(capacity, dtype=torch.long, device=device)
         log_prob = torch.empty(capacity, device=device)
-        self.columns = obs, log_prob.long(), next_obs, log_prob
+        self.columns = obs, action, next_obs, log_prob
 
     def add(self, *columns: Tensor) -> None:
         slots = (self.added + torch.arange(len(columns[0]))) % self.capacity
@@ -294,9 +296,9 @@ class Bonus(nn.Module):
         N, T = rollout.done.shape
         size = self.args.embedding_size
         transitions = [x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)]
-        embeddings = in_chunks(self.frozen, *transitions).reshape(N * T, -1, size)
-        episodic = self.episodic(embeddings[:, 0].view(N, T, size), rollout.done)  # the first vector: where
-        lifelong = self.multiplier(embeddings).view(N, T)  # all of them
+        embeddings = in_chunks(self.frozen, *transitions).reshape(N * T, -1, size)  # one vector a step, or several
+        episodic = self.episodic(embeddings[:, 0].view(N, T, size), rollout.done)  # the first: `where`
+        lifelong = self.multiplier(embeddings).view(N, T)
         bonus = episodic * lifelong * (steps >= self.args.bonus_start)
 
         self.replay.add(*transitions, rollout.log_prob.flatten())
@@ -488,8 +490,9 @@ def ppo_update(agent: Agent, optimizer: Adam, rollout: Rollout, rewards: Tensor,
     next_values = bootstrap_values(agent, rollout)
     advantages = gae(rewards, rollout.value, next_values, rollout.done, gammas, args.gae_lambda)
     returns = advantages + rollout.value
+    explained_variance = 1 - advantages.sum(2).var() / returns.sum(2).var()
+    advantages[:, :, 0] = F.leaky_relu(advantages[:, :, 0], args.setback_weight)  # ours; at 1 it does nothing
     advantages = advantages.sum(2)
-    explained_variance = 1 - advantages.var() / returns.sum(2).var()
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
     optimizer.param_groups[0].update(lr=args.learning_rate, weight_decay=args.weight_decay)
@@ -688,15 +691,16 @@ THESIS: dict[str, Any] = {  # its other values are our defaults too
 
 # Clusters is the one exception to the defaults. Any hurry pays the agent to throw boxes away and cash in the last.
 FOR_CLUSTERS: dict[str, Any] = {
-    "total_timesteps": 1_500_000,
+    "total_timesteps": 3_000_000,
     "learning_rate": 3e-3,
     "weight_decay": 0.3,
     "update_epochs": 2,
     "gamma": 0.9995,
     "gae_lambda": 0.95,
     "norm_reward": False,
+    "setback_weight": 0.25,
     "ent_coef": 0.02,
-    "bonus_coef": 0.03,
+    "bonus_coef": 0.05,
     "bonus_gamma": 0.9,
     "lifelong_cap": 20.0,
 }
@@ -929,8 +933,8 @@ def adapters(reason: str) -> Any:
 def make_env(args: Args) -> gym.Env:
     env_id = "MiniGrid-DoorKey-16x16-v0" if args.env_id in DOORKEYS else args.env_id
     try:
-        if os.path.isabs(env_id):  # Gymnasium would take what is before a colon for a module
-            raise gym.error.Error("It is a file.")
+        if os.path.isabs(env_id) or env_id.count(":") > 1:  # Gymnasium takes what is before a colon for a module
+            raise gym.error.Error("It is no Gymnasium id.")
         env: Any = gym.make(env_id, disable_env_checker=True)
     except gym.error.Error as error:
         env = adapters(f"{error} For Atari and Griddly").make(env_id, [*LEVELS, *DOORKEYS], error)
@@ -1011,7 +1015,7 @@ FORMAT_VERSION = 2
 METHOD = "ppo_lstm_ngu_inverse"  # a checkpoint opens only in a script of the same method
 # What a run of format 1 did, in flags that it did not have.
 FORMAT_1 = {"old_frames": True, "norm_reward": False, "barrier_share": 0.0, "weight_decay": 0.0}
-FORMAT_1 |= {"embed": "latent", "lifelong_cap": 20.0}
+FORMAT_1 |= {"setback_weight": 1.0, "embed": "latent", "lifelong_cap": 20.0}
 
 
 @contextlib.contextmanager

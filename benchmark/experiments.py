@@ -9,7 +9,7 @@ OFFLINE, CAUSAL, LINEAR, MISA = "cen_offline", "causal_states", "misa_linear", "
 RAW = "raw_difference"
 AGENTS = {CEN: "CEN", INVERSE: "inverse model", RAW: "raw difference", PLAIN: "no bonus"}
 FIVE, THREE = (1, 2, 3, 4, 5), (1, 2, 3)
-TEN = tuple(range(11, 21))  # for Clusters, whose seeds from 1 had a say in its values
+LATER = (21, 22, 23, 24, 25)  # for Clusters, whose values were changed after earlier seeds fell short
 
 
 class Experiment(NamedTuple):
@@ -45,6 +45,7 @@ FORKS = {
     "own_actions": Fork("--replay-balance 0"),
     "no_warm_up": Fork("--warm-up-updates 0"),
     "no_decay": Fork("--weight-decay 0"),
+    "full_setbacks": Fork("--setback-weight 1"),
     "cap_20": Fork("--lifelong-cap 20"),
     "no_barrier": Fork("--barrier-share 0"),
     "long_bonus": Fork("--bonus-gamma 0.95"),
@@ -94,8 +95,8 @@ def on_task(suite: str, name: str, scripts: tuple[str, ...], seeds: tuple[int, .
 
 
 EXPERIMENTS = [
-    on_task("main", "clusters", (CEN,), TEN),
-    on_task("main", "clusters", (INVERSE, RAW, PLAIN), TEN[:3]),
+    on_task("main", "clusters", (CEN,), LATER),
+    Experiment("main", "clusters-1M", "clusters", tuple(AGENTS), LATER[:3], length(1e6), "clusters"),
     *(on_task("main", name, (CEN,), FIVE) for name in list(TASKS)[1:6]),
     on_task("main", "cartpole", (CEN,), THREE),
     on_task("main", "doorkey-16x16", (INVERSE, RAW, PLAIN), THREE),
@@ -110,14 +111,19 @@ UNSEEN = (
 )
 EXPERIMENTS += [Experiment("unseen", env, env, (CEN, PLAIN), THREE, length(3e5), "unseen") for env in UNSEEN.split()]
 
-ABLATIONS = tuple(name for name in FORKS if name not in (RAW, "no_memory", "no_decay"))
+ABLATIONS = tuple(name for name in FORKS if name not in (RAW, "no_memory", "no_decay", "full_setbacks"))
 for name, env in {"doorkey-16x16": DOORKEY, "key-corridor": CORRIDOR}.items():
     EXPERIMENTS.append(Experiment("ablations", f"ablate-{name}", env, ABLATIONS, THREE, length(3e5)))
-for name, env, seeds, flags in [("doorkey-16x16", DOORKEY, THREE, length(4e5)), ("clusters", "clusters", TEN[:3], "")]:
+for name, env, seeds, flags in [
+    ("doorkey-16x16", DOORKEY, THREE, length(4e5)),
+    ("clusters", "clusters", LATER[:3], length(1e6)),
+]:
     for kind in ("disco", "spiders", "tv"):
         both = f"--distractor {kind} {flags}"
         EXPERIMENTS.append(Experiment("distractors", f"{name}-{kind}", env, tuple(AGENTS), seeds, both, "distractors"))
-EXPERIMENTS.append(Experiment("ablations", "ablate-clusters", "clusters", ("no_stage", "no_decay"), TEN[:5]))
+EXPERIMENTS.append(
+    Experiment("ablations", "ablate-clusters", "clusters", ("no_stage", "no_decay", "full_setbacks"), LATER)
+)
 FILMED = {"clusters": "agent.gif", "clusters-disco": "disco.gif"}
 
 GRIDS = "spiders", "clusters", "lights"
