@@ -48,7 +48,7 @@ import tyro
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics
 from torch import Tensor, nn
-from torch.optim import Adam, AdamW
+from torch.optim import Adam
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -84,14 +84,12 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     num_steps: Count = 32  # steps per env in a rollout (T), and so how far back gradients reach through the LSTM
     view_radius: Annotated[int, 1, 32] = 3  # cells on each side of the avatar in the policy's close view of a grid
     learning_rate: Fraction = 2e-3  # Adam's step size for the agent
-    weight_decay: Amount = 0.0  # AdamW's, for the agent
     anneal: bool = True  # lower the learning rate and the weights of entropy and any bonus linearly to 0 over the run
     num_minibatches: Count = 4  # minibatches per epoch; each holds the whole rollout of some envs
     update_epochs: Count = 4  # passes over each rollout
     gamma: Fraction = 0.99  # discount of the environment's reward
     gae_lambda: Fraction = 0.9  # lambda of generalised advantage estimation
     norm_reward: bool = True  # scale rewards by the largest return so far, so that their unit does not matter
-    setback_weight: Fraction = 1.0  # weight of the reward's negative advantages; under 1, a rare success counts more
     norm_adv: bool = False  # standardise advantages; this blows up tiny ones until they drown the entropy term
     clip_coef: Amount = 0.2  # how far the probability ratio may move from 1
     ent_coef: Amount = 0.01  # weight of the policy's entropy
@@ -272,12 +270,11 @@ def ppo_update(agent: Agent, optimizer: Adam, rollout: Rollout, rewards: Tensor,
     next_values = bootstrap_values(agent, rollout)
     advantages = gae(rewards, rollout.value, next_values, rollout.done, gammas, args.gae_lambda)
     returns = advantages + rollout.value
-    explained_variance = 1 - advantages.sum(2).var() / returns.sum(2).var()
-    advantages[:, :, 0] = F.leaky_relu(advantages[:, :, 0], args.setback_weight)  # ours; at 1 it does nothing
     advantages = advantages.sum(2)
+    explained_variance = 1 - advantages.var() / returns.sum(2).var()
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
-    optimizer.param_groups[0].update(lr=args.learning_rate, weight_decay=args.weight_decay)
+    optimizer.param_groups[0]["lr"] = args.learning_rate
     for _ in range(args.update_epochs):
         # Shuffle envs, never steps: the LSTM needs those in order.
         for rows in torch.randperm(args.num_envs, device=rewards.device).chunk(args.num_minibatches):
@@ -292,7 +289,7 @@ def train(args: Args) -> Path:
     discounts = [args.gamma]  # one for each kind of reward
     agent, shape, num_actions, device = set_up(args, len(discounts))
     gammas = torch.tensor(discounts, device=device)
-    optimizer = AdamW(agent.parameters(), eps=1e-5, fused=True)
+    optimizer = Adam(agent.parameters(), eps=1e-5, fused=True)
     scale = RewardScale(args.gamma).to(device)
     parts: dict[str, Any] = {"agent": agent, "optimizer": optimizer, "reward_scale": scale}  # what a checkpoint holds
 
@@ -439,14 +436,11 @@ THESIS: dict[str, Any] = {  # its other values are our defaults too
 
 # Clusters is the one exception to the defaults. Any hurry pays the agent to throw boxes away and cash in the last.
 FOR_CLUSTERS: dict[str, Any] = {
-    "total_timesteps": 3_000_000,
-    "learning_rate": 3e-3,
-    "weight_decay": 0.3,
+    "total_timesteps": 5_000_000,
     "update_epochs": 2,
     "gamma": 0.9995,
     "gae_lambda": 0.95,
     "norm_reward": False,
-    "setback_weight": 0.25,
     "ent_coef": 0.02,
 }
 
@@ -759,8 +753,7 @@ class TensorEnvs(contextlib.ExitStack):
 FORMAT_VERSION = 2
 METHOD = "ppo_lstm"  # a checkpoint opens only in a script of the same method
 # What a run of format 1 did, in flags that it did not have.
-FORMAT_1 = {"old_frames": True, "norm_reward": False, "barrier_share": 0.0, "weight_decay": 0.0}
-FORMAT_1 |= {"setback_weight": 1.0, "embed": "latent", "lifelong_cap": 20.0}
+FORMAT_1 = {"old_frames": True, "norm_reward": False, "barrier_share": 0.0, "embed": "latent", "lifelong_cap": 20.0}
 
 
 @contextlib.contextmanager

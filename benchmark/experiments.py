@@ -9,7 +9,7 @@ OFFLINE, CAUSAL, LINEAR, MISA = "cen_offline", "causal_states", "misa_linear", "
 RAW = "raw_difference"
 AGENTS = {CEN: "CEN", INVERSE: "inverse model", RAW: "raw difference", PLAIN: "no bonus"}
 FIVE, THREE = (1, 2, 3, 4, 5), (1, 2, 3)
-LATER = (21, 22, 23, 24, 25)  # for Clusters, whose values were changed after earlier seeds fell short
+LATER = (31, 32, 33, 34, 35)  # for Clusters, whose values were chosen with results of earlier seeds in view
 
 
 class Experiment(NamedTuple):
@@ -41,11 +41,9 @@ FORKS = {
     "no_memory": Fork(edits={"[features[..., : self.encoder.SKIP], output]": "[features, 0 * output]"}),
     "latent": Fork("--embed latent"),
     "no_multiplier": Fork("--lifelong-power 0"),
-    "no_stage": Fork(edits={"self.multiplier(embeddings)": "self.multiplier(embeddings[:, :2])"}),
+    "no_stage": Fork("--num-fingerprints 2"),
     "own_actions": Fork("--replay-balance 0"),
     "no_warm_up": Fork("--warm-up-updates 0"),
-    "no_decay": Fork("--weight-decay 0"),
-    "full_setbacks": Fork("--setback-weight 1"),
     "cap_20": Fork("--lifelong-cap 20"),
     "no_barrier": Fork("--barrier-share 0"),
     "long_bonus": Fork("--bonus-gamma 0.95"),
@@ -96,10 +94,10 @@ def on_task(suite: str, name: str, scripts: tuple[str, ...], seeds: tuple[int, .
 
 EXPERIMENTS = [
     on_task("main", "clusters", (CEN,), LATER),
-    Experiment("main", "clusters-1M", "clusters", tuple(AGENTS), LATER[:3], length(1e6), "clusters"),
     *(on_task("main", name, (CEN,), FIVE) for name in list(TASKS)[1:6]),
     on_task("main", "cartpole", (CEN,), THREE),
     on_task("main", "doorkey-16x16", (INVERSE, RAW, PLAIN), THREE),
+    on_task("baselines", "clusters", (INVERSE, RAW, PLAIN), LATER[:3]),
     on_task("baselines", "memory", (CEN, "no_memory"), THREE),
     *(on_task("baselines", name, (INVERSE, PLAIN), THREE) for name in list(TASKS)[2:6]),
     *(on_task("baselines", name, SCRIPTS, THREE) for name in ("doorkey-thesis", "empty")),
@@ -111,20 +109,17 @@ UNSEEN = (
 )
 EXPERIMENTS += [Experiment("unseen", env, env, (CEN, PLAIN), THREE, length(3e5), "unseen") for env in UNSEEN.split()]
 
-ABLATIONS = tuple(name for name in FORKS if name not in (RAW, "no_memory", "no_decay", "full_setbacks"))
+ABLATIONS = tuple(name for name in FORKS if name not in (RAW, "no_memory"))
 for name, env in {"doorkey-16x16": DOORKEY, "key-corridor": CORRIDOR}.items():
     EXPERIMENTS.append(Experiment("ablations", f"ablate-{name}", env, ABLATIONS, THREE, length(3e5)))
 for name, env, seeds, flags in [
     ("doorkey-16x16", DOORKEY, THREE, length(4e5)),
-    ("clusters", "clusters", LATER[:3], length(1e6)),
+    ("clusters", "clusters", LATER, ""),
 ]:
     for kind in ("disco", "spiders", "tv"):
         both = f"--distractor {kind} {flags}"
         EXPERIMENTS.append(Experiment("distractors", f"{name}-{kind}", env, tuple(AGENTS), seeds, both, "distractors"))
-EXPERIMENTS.append(
-    Experiment("ablations", "ablate-clusters", "clusters", ("no_stage", "no_decay", "full_setbacks"), LATER)
-)
-FILMED = {"clusters": "agent.gif", "clusters-disco": "disco.gif"}
+FILMED = {"clusters": "agent.gif", "doorkey-16x16-disco": "disco.gif"}
 
 GRIDS = "spiders", "clusters", "lights"
 LARGE = "--full-size --updates 2000 --test-timesteps 3000"

@@ -91,7 +91,11 @@ def test_sbatch_options_reach_the_runs_alone(tmp_path):
     (tmp_path / "sbatch").write_text(f'#!/bin/sh\necho "gres=$SBATCH_GRES $*" >> "{tmp_path}/calls"; echo 7')
     (tmp_path / "sbatch").chmod(0o755)
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SBATCH_GRES": "gpu:1"}
-    benchmark(tmp_path, "--experiments memory --slurm '--sbatch=--cpus-per-task=4' -- --gamma 0.5", **variables)
+    benchmark(
+        tmp_path,
+        "--suite baselines --experiments memory --slurm '--sbatch=--cpus-per-task=4' -- --gamma 0.5",
+        **variables,
+    )
     array, last = (tmp_path / "calls").read_text().splitlines()
     assert (
         array.startswith("gres=gpu:1 ")

@@ -155,14 +155,12 @@ def test_an_action_that_has_died_out_comes_back():
 
 @pytest.mark.parametrize("norm_adv", [False, True])
 def test_update_passes_every_row_with_its_own_targets(norm_adv, monkeypatch):
-    flags = {"update_epochs": 2, "num_minibatches": 3, "max_grad_norm": 1e-3, "setback_weight": 0.5}
-    player, args = player_for("clusters", norm_adv=norm_adv, **flags)
+    player, args = player_for("clusters", norm_adv=norm_adv, update_epochs=2, num_minibatches=3, max_grad_norm=1e-3)
     agent, rollout, calls, loss = player.agent, player.play(5), [], ppo.ppo_loss
     monkeypatch.setattr(ppo, "ppo_loss", lambda *inputs: calls.append(inputs[1:4]) or loss(*inputs))
     rollout, rewards = rollout._replace(reward=torch.arange(6)), torch.randn(6, 5, 2)  # `reward` now names the row
     ppo.ppo_update(agent, torch.optim.Adam(agent.parameters()), rollout, rewards, torch.zeros(2), args)
-    extrinsic, intrinsic = (rewards - rollout.value).unbind(2)
-    expected = torch.where(extrinsic < 0, extrinsic / 2, extrinsic) + intrinsic
+    expected = (rewards - rollout.value).sum(2)
     expected = (expected - expected.mean()) / expected.std(correction=0) if norm_adv else expected
     assert len(calls) == 6 and torch.cat([batch.reward for batch, _, _ in calls]).bincount().tolist() == [2] * 6
     for batch, advantages, returns in calls:
