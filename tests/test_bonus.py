@@ -187,19 +187,18 @@ def test_bonus_waits_stores_true_pairs_and_reads_the_frozen_copy(module):
     assert torch.equal(after[:, 1:], (before[:, 1:] + moves).clamp(torch.tensor(1), torch.tensor([8, 11])))
 
 
-@pytest.mark.parametrize("module", [cen, inverse])
-def test_bonus_is_episodic_times_lifelong_and_forgets_at_a_time_out(module):
-    flags = {"bonus_start": 0, "num_neighbours": 2}
+@pytest.mark.parametrize("module, count", [(cen, 3), (cen, 1), (inverse, 3)])
+def test_bonus_is_episodic_times_lifelong_and_forgets_at_a_time_out(module, count):
+    flags = {"bonus_start": 0, "num_neighbours": 2, "num_fingerprints": count}
     player, args = player_for(module, env_id="clusters", **flags, max_episode_steps=15)
     bonus, rollout = module.Bonus((10, 13, 3), 5, args, CPU), player.play(20)
     embeddings = bonus.frozen(*(x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)))
     episodic = algorithm_2(embeddings[:, 0].view(6, 20, 32).numpy(), rollout.done.numpy(), 2, 99)
-    _, kind, counts = (embeddings.flatten(0, 1) > 0).unique(dim=0, return_inverse=True, return_counts=True)
+    _, kind, counts = (embeddings[:, :count].flatten(0, 1) > 0).unique(dim=0, return_inverse=True, return_counts=True)
     rarities = []
-    for part in range(3):
-        rarity = 1 / counts[kind.view(-1, 3)[:, part]]
+    for part in range(count):
+        rarity = 1 / counts[kind.view(-1, count)[:, part]]
         rarities.append((rarity / rarity.mean()).clamp(max=20).view(6, 20).numpy())
-    assert not np.allclose(*rarities[1:])
     assert (rollout.done & ~rollout.terminated).any()
     np.testing.assert_allclose(bonus(rollout, 0)[0], episodic * np.mean(rarities, 0), rtol=0.01)
 
@@ -217,14 +216,13 @@ def test_train_weights_the_bonus_and_anneals(anneal, tmp_path, monkeypatch):
     monkeypatch.setattr(cen.Bonus, "forward", lambda self, rollout, steps: (torch.full((4, 8), 1.0 + steps), {}))
     monkeypatch.setattr(cen, "ppo_update", lambda *inputs: calls.append(inputs) or update(*inputs))
     flags = "--env-id Clock-v0 --bonus-coef 0.5 --ent-coef 0.3 --learning-rate 0.03 --gamma 0 --bonus-gamma 0.25"
-    run(cen, tmp_path, *flags.split(), "--weight-decay", 0.3, "--anneal" if anneal else "--no-anneal")
+    run(cen, tmp_path, *flags.split(), "--anneal" if anneal else "--no-anneal")
     shares = [1, 2 / 3, 1 / 3] if anneal else [1, 1, 1]
     for steps, left, (_, _, _, rewards, gammas, args) in zip([0, 32, 64], shares, calls, strict=True):
         assert_close(rewards, torch.tensor([5, 0.5 * left * (1 + steps)]).expand(4, 8, 2))
         assert gammas.tolist() == [0, 0.25] and [args.ent_coef, args.learning_rate] == pytest.approx(
             [0.3 * left, 0.03 * left]
         )
-    assert calls[-1][1].param_groups[0]["weight_decay"] == 0.3 and isinstance(calls[-1][1], torch.optim.AdamW)
     assert calls[-1][1].param_groups[0]["lr"] == pytest.approx(0.03 * left)
 
 

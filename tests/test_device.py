@@ -56,8 +56,7 @@ def test_the_simulation_refuses_what_cuda_refuses():
 @pytest.mark.parametrize("env_id", ["clusters", "LargeCue-v0"])
 def test_no_tensors_are_mixed_in_training_and_evaluation(script, env_id, tmp_path, monkeypatch, request):
     monkeypatch.setattr(script, "device_of", lambda args: GPU)
-    for name in ("Adam", "AdamW"):  # their fused kernels ask the real device
-        monkeypatch.setattr(script, name, lambda weights, **given: torch.optim.SGD(weights))
+    monkeypatch.setattr(script, "Adam", lambda weights, **_: torch.optim.SGD(weights))  # fused, it asks the real device
     bonus = "--embedding-updates 1 --embedding-batch-size 2 --replay-size 50".split() * hasattr(script, "Bonus")
     if bonus:
         request.addfinalizer(script.fixed_noise.cache_clear)

@@ -61,4 +61,4 @@ def test_it_evaluates_and_resumes_with_its_own_flags(name, frozen, tmp_path):
         "resume",
     }
     assert new["args"]["old_frames"] and not new["args"]["norm_reward"]
-    assert new["args"]["barrier_share"] == new["args"]["weight_decay"] == 0
+    assert new["args"]["barrier_share"] == 0

@@ -317,8 +317,7 @@ def test_the_thesis_preset_has_the_published_values_and_none_of_ours():
     bonus_gamma=0.95 gae_lambda=0.95 clip_coef=0.2 ent_coef=0.01 max_grad_norm=0.5 vf_coef=0.5 max_episode_steps=10000
     memory_size=10000 bonus_coef=0.001 num_neighbours=10 bonus_start=10000 embedding_size=32 normal_coef=0.01
     embedding_learning_rate=0.0001 embedding_batch_size=512 embed=latent norm_adv=True
-    norm_reward=False anneal=False barrier_share=0.0 lifelong_power=0.0 replay_balance=0.0
-    weight_decay=0.0 setback_weight=1.0 warm_up_updates=0"""
+    norm_reward=False anneal=False barrier_share=0.0 lifelong_power=0.0 replay_balance=0.0 warm_up_updates=0"""
     for env_id in ("clusters", "doorkey"):
         flags = {f"{name}={value}" for name, value in vars(cen.Args(env_id=env_id, preset="thesis")).items()}
         assert set(published.split()) <= flags
