@@ -126,6 +126,7 @@ def test_thesis_preset_runs_and_explicit_flags_win(script, tmp_path):
     "flags, cause",
     [
         ("--env-id clustres", "did you mean clusters?"),
+        ("--env-id x:y:z", "no Gymnasium id"),
         ("--env-id MiniGrid-Doorkey-8x8-v0", "MiniGrid-DoorKey-8x8-v0"),
         ("--env-id ALE/Pnog-v5", "ALE/Pong-v5"),
         ("--env-id absent:Env-v0", "absent"),
