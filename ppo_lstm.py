@@ -89,7 +89,7 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     update_epochs: Count = 4  # passes over each rollout
     gamma: Fraction = 0.99  # discount of the environment's reward
     gae_lambda: Fraction = 0.9  # lambda of generalised advantage estimation
-    norm_reward: bool = True  # scale rewards by the largest return so far, so that their unit does not matter
+    norm_reward: bool = True  # scale rewards by the largest sum of them so far, so that their unit does not matter
     norm_adv: bool = False  # standardise advantages; this blows up tiny ones until they drown the entropy term
     clip_coef: Amount = 0.2  # how far the probability ratio may move from 1
     ent_coef: Amount = 0.01  # weight of the policy's entropy
@@ -205,7 +205,7 @@ class Player:
 
 
 class RewardScale(nn.Module):
-    """Ours: scales rewards so that the largest return so far is 5. The same weights then suit any game."""
+    """Ours: scales rewards so that their largest discounted sum in a rollout so far is 5, in any game."""
 
     largest: Tensor
 

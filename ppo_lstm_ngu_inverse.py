@@ -94,7 +94,7 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     update_epochs: Count = 4  # passes over each rollout
     gamma: Fraction = 0.99  # discount of the environment's reward
     gae_lambda: Fraction = 0.9  # lambda of generalised advantage estimation
-    norm_reward: bool = True  # scale rewards by the largest return so far, so that their unit does not matter
+    norm_reward: bool = True  # scale rewards by the largest sum of them so far, so that their unit does not matter
     norm_adv: bool = False  # standardise advantages; this blows up tiny ones until they drown the entropy term
     clip_coef: Amount = 0.2  # how far the probability ratio may move from 1
     ent_coef: Amount = 0.01  # weight of the policy's entropy
@@ -102,7 +102,7 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     vf_coef: Amount = 0.5  # weight of the value loss
     max_grad_norm: Amount = 0.5  # longer gradients are scaled down to this
 
-    embed: Literal["change", "latent"] = "change"  # what the multiplier sees: the change of frame, or the latent
+    embed: Literal["change", "latent"] = "change"  # what the bonus sees: the latent and the change, or the latent
     bonus_coef: Amount = 0.02  # weight of the bonus (beta in Eq. 4.4)
     bonus_gamma: Fraction = 0.8  # discount of the bonus
     bonus_start: Annotated[int, 0, 10**12] = 10_000  # env steps without a bonus, while the embedding is still random
@@ -110,11 +110,11 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     memory_size: Count = 256  # latest steps of an episode that the bonus remembers
     lifelong_power: Fraction = 1.0  # exponent of the lifelong multiplier; 0 leaves the episodic bonus alone
     lifelong_cap: Amount = 300.0  # the largest multiplier
-    num_fingerprints: Annotated[int, 1, 3] = 3  # the multiplier counts this many of where, what and when
+    num_fingerprints: Annotated[int, 1, 3] = 3  # the multiplier counts the first so many of where, what, when
     embedding_size: Count = 32  # width of the vectors in the episodic memory
     embedding_learning_rate: Fraction = 1e-3  # Adam's step size for the embedding
     embedding_updates: Count = 4  # gradient steps on the embedding after each rollout
-    warm_up_updates: Annotated[int, 0, 10**12] = 500  # more such steps, once, just before the bonus starts
+    warm_up_updates: Annotated[int, 0, 10**12] = 500  # more such steps, once, at the end of any wait for the bonus
     embedding_batch_size: Count = 32  # transitions in each of those steps
     embedding_refresh: Count = 8  # rollouts between copies of the trained embedding to the one that the bonus reads
     replay_size: Count = 32_768  # latest transitions kept to train the embedding
@@ -171,7 +171,7 @@ def fingerprints(obs: Tensor, next_obs: Tensor, mask: Tensor, size: int) -> Tens
 
     A changed pixel gets a random code for its colours before and after, so a faint change counts as much as a bright
     one. That is `what`: opening a door is one event, wherever it stands. `where` also tells places apart. `when` tells
-    stages of a game apart, by how much of each colour the frame holds: converting the last box is not like the first.
+    stages of a game apart, by how much of each colour the frame holds: opening the last door is not like the first.
     """
     B, H, W, _ = obs.shape
     changed = mask & (obs != next_obs).any(3)
@@ -186,7 +186,10 @@ def fingerprints(obs: Tensor, next_obs: Tensor, mask: Tensor, size: int) -> Tens
 class EpisodicBonus(nn.Module):
     """Algorithm 2: about 1 / sqrt(how often this episode has already been near an embedding)."""
 
-    EPSILON, XI, C, MAX_SIMILARITY = 0.01, 0.008, 0.001, 8.0  # kernel's width; taken as 0; guard; cut-off, for k >= 64
+    EPSILON = 0.01  # the kernel's width
+    XI = 0.008  # scaled distances below this count as 0
+    C = 0.001  # guards the division
+    MAX_SIMILARITY = 8.0  # anything more familiar earns nothing; it takes k >= 64
     memory: Tensor
     forgotten: Tensor
     totals: Tensor
@@ -296,7 +299,7 @@ class Bonus(nn.Module):
         size = self.args.embedding_size
         transitions = [x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)]
         embeddings = in_chunks(self.frozen, *transitions).reshape(N * T, -1, size)  # one vector a step, or several
-        episodic = self.episodic(embeddings[:, 0].view(N, T, size), rollout.done)  # the first: `where`
+        episodic = self.episodic(embeddings[:, 0].view(N, T, size), rollout.done)  # the memory holds the first
         lifelong = self.multiplier(embeddings[:, : self.args.num_fingerprints]).view(N, T)
         bonus = episodic * lifelong * (steps >= self.args.bonus_start)
 
@@ -424,7 +427,7 @@ class Player:
 
 
 class RewardScale(nn.Module):
-    """Ours: scales rewards so that the largest return so far is 5. The same weights then suit any game."""
+    """Ours: scales rewards so that their largest discounted sum in a rollout so far is 5, in any game."""
 
     largest: Tensor
 

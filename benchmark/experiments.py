@@ -41,7 +41,7 @@ FORKS = {
     "no_memory": Fork(edits={"[features[..., : self.encoder.SKIP], output]": "[features, 0 * output]"}),
     "latent": Fork("--embed latent"),
     "no_multiplier": Fork("--lifelong-power 0"),
-    "no_stage": Fork("--num-fingerprints 2"),
+    "no_when": Fork("--num-fingerprints 2"),
     "own_actions": Fork("--replay-balance 0"),
     "no_warm_up": Fork("--warm-up-updates 0"),
     "cap_20": Fork("--lifelong-cap 20"),
