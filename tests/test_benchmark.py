@@ -33,7 +33,7 @@ def benchmark(out, flags, **variables):
 
 def test_quick_mode_reports_skips_and_fails(tmp_path):
     first = benchmark(
-        tmp_path, "--envs clusters --scripts ppo_lstm ppo_lstm_ngu_cen ppo_lstm_ngu_inverse raw_difference"
+        tmp_path, "--seeds 1 --envs clusters --scripts ppo_lstm ppo_lstm_ngu_cen ppo_lstm_ngu_inverse raw_difference"
     )
     assert first.returncode == 0, first.stdout + first.stderr
     figures = {"clusters.png", "clusters.pdf", "inverse-accuracy.png", "cen-loss.png", "agent.gif"}
@@ -46,7 +46,7 @@ def test_quick_mode_reports_skips_and_fails(tmp_path):
     assert f"skipped {tmp_path}/clusters/ppo_lstm/1" in second.stdout
     assert len(pd.read_csv(tmp_path / "report/runs.csv")) == 4
 
-    stale = benchmark(tmp_path, "--envs clusters --no-quick")
+    stale = benchmark(tmp_path, "--envs clusters --seeds 1 --no-quick")
     assert stale.returncode == 1 and "was made with another max_episode_steps, total_timesteps" in stale.stderr
 
 
