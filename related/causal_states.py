@@ -14,9 +14,12 @@
 The method is from Zhang et al., "Learning Causal State Representations of Partially Observable Environments",
 arXiv 1906.10437. Two histories are in the same causal state if they predict the same future. The networks, their
 values and the maps are ours. MNIST needs mlxtend, the T-maze vizdoom, and Atari ale-py and opencv-python-headless.
+Read up to `train`; the appendix after it can be skipped.
 
 Shapes: N envs, B episodes of a batch, T steps, A actions.
 """
+
+from __future__ import annotations
 
 import contextlib
 import copy
@@ -49,8 +52,6 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-# ---- Flags ----
-
 
 @dataclass
 class Args:
@@ -82,80 +83,443 @@ class Args:
     history: int = 8  # latest observations and actions that the history baseline sees
 
 
-DEFAULTS = {  # by the start of the env's id
-    "copy": Args(),
-    "grid": Args(history=16),
-    "t-maze": Args(
-        max_episode_steps=30, random_episodes=500, test_episodes=100, batch_size=16, round_episodes=10, history=16
-    ),
-    "ALE/": Args(  # a trial that fits a CPU
-        max_episode_steps=1_000,
-        random_episodes=10,
-        test_episodes=2,
-        batch_size=2,
-        learning_rate=1e-3,
-        predictor_updates=200,
-        rounds=4,
-        round_episodes=1,
-        gamma=0.99,
-        history=4,
-    ),
-}
+class Episode(NamedTuple):
+    """Each field is [T + 1, ...], or [B, T + 1, ...] in a batch. A row is an observation and how it came about."""
+
+    obs: Tensor
+    action: Tensor  # the one before; A in the first row
+    reward: Tensor
+    terminated: Tensor
+    real: Tensor  # False in the padding of a batch
+    truth: Tensor
 
 
-class RunError(ValueError):
-    """A problem that the user can fix. `main` reports it in one line."""
+Memory = Any  # what a network carries from one step to the next; None at the start of an episode
+Policy = Callable[[Episode, Memory], tuple[Tensor, Memory]]  # rows [N, 1] to values of actions [N, 1, A]
+
+# ---- Learning the states (steps 1 and 2) ----
+
+WIDTH = 64
 
 
-def parse_args(argv: list[str] | None = None) -> Args:
-    """Parse twice: once to learn which defaults apply, then over those defaults."""
-    args = tyro.cli(Args, args=argv)
-    env_id = args.env_id
-    if not re.fullmatch(r"copy-[24]|grid-[12]|t-maze|ALE/\w+-v5", env_id):
-        raise RunError(f"--env-id must be copy-2, copy-4, grid-1, grid-2, t-maze or ALE/GAME-v5, not {env_id!r}")
-    defaults = next(DEFAULTS[start] for start in DEFAULTS if env_id.startswith(start))
-    if args.control == "drqn":
-        defaults = replace(defaults, state="observation")
-    args = tyro.cli(Args, args=argv, default=defaults)
-    check_ranges(args, dict(memory_limit_gb=10**6, memory_coef=100, batch_size=1024, code_size=64, history=128))
-    if args.emission != "symbol" and not env_id.startswith("copy"):
-        raise RunError("--emission is only for copy-2 and copy-4")
-    if args.random_episodes < 10:
-        raise RunError("--random-episodes must be at least 10, so that one can be held out")
-    if (args.control, args.state) not in agents(args):
-        pairs = ", ".join(f"{control} on {state}" for control, state in agents(args))
-        raise RunError(f"--control {args.control} cannot use --state {args.state} here; the choices are {pairs}")
-    return args
+class Head(nn.Module):
+    """From a state and an action, what comes next: [reward, terminated, *observation]."""
+
+    def __init__(self, size: int, example: Episode, env: Env) -> None:
+        super().__init__()
+        self.symbolic, self.num_actions = env.symbolic, env.num_actions
+        self.layers = mlp(size + env.num_actions, WIDTH, WIDTH, 2 + example.obs[0].numel())
+        self.layers[-1].bias.data = outcome(example).mean(0)  # or the first updates would spend every unit on the mean
+        # Errors count relative to the variance. Rewards and ends are rare, yet only they show that the key matters.
+        variances = outcome(example).var(0, correction=0) + 0.01
+        self.scalar_scale, self.obs_scale = variances[:2], 1 if env.symbolic else variances[2:].mean()
+
+    def forward(self, state: Tensor, action: Tensor) -> Tensor:
+        out = self.layers(torch.cat([state, F.one_hot(action, self.num_actions)], 1))
+        return torch.cat([out[:, :2], out[:, 2:].softmax(1)], 1) if self.symbolic else out
+
+    def error(self, guess: Tensor, target: Tensor) -> Tensor:
+        """Of the observation. For symbols it is the KL divergence, which for a seen one is the log-loss."""
+        if self.symbolic:
+            return F.kl_div((guess[:, 2:] + 1e-9).log(), target[:, 2:], reduction="batchmean")
+        return F.mse_loss(guess[:, 2:], target[:, 2:])
+
+    def loss(self, state: Tensor, action: Tensor, target: Tensor) -> Tensor:
+        guess = self(state, action)
+        reward_and_end = (guess[:, :2] - target[:, :2]).square().mean(0) / self.scalar_scale
+        return reward_and_end.sum() + self.error(guess, target) / self.obs_scale
 
 
-def agents(args: Args) -> list[tuple[str, str]]:
-    """The pairs of control and state that make sense in this env. Tables need few states, and Dijkstra a goal."""
-    pairs = [("dqn", state) for state in ("discrete", "continuous", "observation", "history", "true")]
-    pairs += [("drqn", "observation"), ("table", "discrete")]
-    if args.emission == "symbol" and args.env_id.startswith(("copy", "grid")):
-        pairs += [("table", "observation"), ("table", "true")]
-    if args.env_id.startswith("grid"):
-        pairs += [("dijkstra", "discrete"), ("dijkstra", "true")]
-    return pairs
+def outcome(after: Episode) -> Tensor:
+    return torch.column_stack([after.reward.clamp(-1, 1), after.terminated, floats(after.obs).flatten(1)])
 
 
-def check_ranges(args: Any, limits: dict[str, int]) -> None:
-    """Integers are counts from 1 and the other numbers are fractions, up to any limit of their own."""
-    for name, value in asdict(args).items():
-        flag = "--" + name.replace("_", "-")
-        if type(value) in (int, float):
-            low, high = (int(name != "seed"), 10**9) if type(value) is int else (0, 1)
-            if not low <= value <= (high := limits.get(name, high)):  # NaN fails this too
-                raise RunError(f"{flag} must be from {low} to {high:,}, not {value}")
-        elif value == "":
-            raise RunError(f"{flag} is empty")
+class Predictor(nn.Module):
+    """Step 1. A GRU sums up the history in a continuous state, from which a head predicts the next observation."""
+
+    def __init__(self, example: Episode, env: Env) -> None:
+        super().__init__()
+        self.embedding, self.head = Embedding(example.obs.shape[1:], env.num_actions), Head(WIDTH, example, env)
+        self.gru = nn.GRU(WIDTH, WIDTH, batch_first=True)
+
+    def forward(self, batch: Episode, memory: Memory = None) -> tuple[Tensor, Memory]:
+        return self.gru(self.embedding(batch.obs, batch.action), memory)
+
+    def steps(self, batch: Episode) -> tuple[Tensor, Tensor, Episode]:
+        """The state before and after each step, and the rows that the steps led to."""
+        states, steps = self(batch)[0], batch.real[:, 1:]
+        return states[:, :-1][steps], states[:, 1:][steps], Episode(*(x[:, 1:][steps] for x in batch))
+
+    def loss(self, batch: Episode) -> Tensor:
+        state, _, after = self.steps(batch)
+        return self.head.loss(state, after.action, outcome(after))
 
 
-def optional(module: str, package: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise RunError(f"this environment needs {package}: pip install {package} ({error})") from error
+class Discretiser(nn.Module):
+    """Step 2. A code of a few units in {-1, 0, 1}, from which a second head predicts what the first one does.
+
+    That alone keeps only what the next observation needs, and drops "has the key" away from the door. So at first
+    the code must also rebuild the whole continuous state. As that demand fades, noise wears away what is not needed,
+    and what later steps need is held by unifilarity: a causal state, an action and an observation fix the next state.
+    """
+
+    def __init__(self, example: Episode, env: Env, args: Args) -> None:
+        super().__init__()
+        size, self.memory_coef = args.code_size, args.memory_coef
+        self.encoder, self.decoder = mlp(WIDTH, WIDTH, size), mlp(size, WIDTH, WIDTH)
+        self.head, self.successor = Head(size, example, env), mlp(size + WIDTH, WIDTH, WIDTH, size)
+
+    def forward(self, state: Tensor, noise: float = 0) -> Tensor:
+        x = self.encoder(state)
+        x = x + noise * torch.randn_like(x)
+        soft = 1.5 * x.tanh() + 0.5 * (-3 * x).tanh()  # flat around each of the three values (Koul et al.)
+        return soft.round() + (soft - soft.detach())  # rounded, with the gradient of `soft`
+
+    def loss(self, states: Tensor, action: Tensor, seen: Tensor, teacher: Tensor, progress: float) -> Tensor:
+        """Of steps between states [2, B, WIDTH]. `seen` embeds where they led; `teacher` is the predictor's guess."""
+        state, (code, next_code) = states[0], self(states, noise=0.2 + 0.2 * progress)
+        distillation = self.head.loss(code, action, teacher)
+        rebuilding = F.mse_loss(self.decoder(code), state) / (state.var(0).mean() + 1e-8)
+        unifilarity = F.mse_loss(self.successor(torch.cat([code, seen], 1)), next_code)
+        return distillation + self.memory_coef * (max(0.1, 1 - 2 * progress) * rebuilding + 0.1 * unifilarity)
+
+
+def learn_states(episodes: list[Episode], env: Env, args: Args, writer: SummaryWriter) -> tuple[Predictor, Discretiser]:
+    example, device = transitions(sample(episodes, args.batch_size))[1], device_of(args)
+    predictor, discretiser = Predictor(example, env).to(device), Discretiser(example, env, args).to(device)
+    fit(predictor, lambda _: predictor.loss(sample(episodes, args.batch_size)), args.predictor_updates, args, writer)
+
+    parts = []  # the predictor is frozen now, so it need read each episode only once
+    for batch in in_batches(episodes, args):
+        state, next_state, after = predictor.steps(batch)
+        parts.append((state, next_state, after.action, predictor.embedding(after.obs, after.action)))
+    columns = [torch.cat(column) for column in zip(*parts, strict=True)]
+
+    def distil(progress: float) -> Tensor:
+        rows = torch.randint(len(columns[0]), [512], device=device)
+        state, next_state, action, seen = (column[rows] for column in columns)
+        return discretiser.loss(torch.stack([state, next_state]), action, seen, predictor.head(state, action), progress)
+
+    fit(discretiser, distil, args.discretiser_updates, args, writer)
+    return predictor, discretiser
+
+
+# ---- Control (step 3) ----
+
+
+class QNetwork(nn.Module):
+    """Values of actions from the last `history` rows, or with an LSTM from all of them (DRQN)."""
+
+    def __init__(self, shape: torch.Size, num_actions: int, history: int, recurrent: bool) -> None:
+        super().__init__()
+        self.history, self.remembers = history, recurrent or history > 1
+        self.embedding, self.values = Embedding(shape, num_actions), mlp(WIDTH, WIDTH, num_actions)
+        self.lstm = nn.LSTM(WIDTH, WIDTH, batch_first=True) if recurrent else None
+        self.window = nn.Conv1d(WIDTH, WIDTH, history) if history > 1 else None
+
+    def forward(self, batch: Episode, memory: Memory = None) -> tuple[Tensor, Memory]:
+        x = self.embedding(batch.obs, batch.action * self.remembers)  # the last action would be a memory too
+        if self.lstm:
+            x, memory = self.lstm(x, memory)
+        if self.window:
+            rows = F.pad(x, (0, 0, self.history - 1, 0)) if memory is None else torch.cat([memory, x], 1)
+            x, memory = self.window(rows.mT).mT.relu(), rows[:, 1 - self.history :]
+        return self.values(x), memory
+
+
+class DQN:
+    """Double DQN on whole episodes, so that networks with and without a memory learn in the same way."""
+
+    def __init__(self, network: QNetwork, args: Args) -> None:
+        self.target = copy.deepcopy(network).requires_grad_(False).to(device_of(args))
+        self.policy, self.args, self.updates = network.to(device_of(args)), args, 0
+        self.optimizer = torch.optim.Adam(network.parameters(), betas=(0.9, 0.99), fused=True)
+
+    def learn(self, replay: list[Episode]) -> None:
+        args = self.args
+        for _ in range(args.round_updates):
+            if self.updates % args.target_frequency == 0:
+                self.target.load_state_dict(self.policy.state_dict())
+            batch = sample(replay, args.batch_size)
+            values = self.policy(batch)[0]
+            future = self.target(batch)[0].gather(2, values.argmax(2, keepdim=True))[:, :, 0] * ~batch.terminated
+            targets = (batch.reward.clamp(-1, 1) + args.gamma * future)[:, 1:]  # a time-out still has a future
+            errors = values[:, :-1].gather(2, batch.action[:, 1:, None])[:, :, 0] - targets
+            left = 1 - self.updates / (args.rounds * args.round_updates)
+            descend(self.optimizer, errors[batch.real[:, 1:]].square().mean(), left * args.learning_rate)
+            self.updates += 1
+
+
+class Table:
+    """Q-learning with one value for each state and action, in sweeps over the whole replay."""
+
+    def __init__(self, num_actions: int, args: Args) -> None:
+        self.args, self.num_actions = args, num_actions
+        self.values: dict[bytes, np.ndarray] = {}
+
+    def policy(self, rows: Episode, memory: Memory) -> tuple[Tensor, Memory]:
+        """A state that was never seen gets a random action."""
+        guesses = torch.rand(len(rows.obs), self.num_actions).numpy()
+        values = map(self.values.get, self.keys(rows.obs[:, 0]), guesses)
+        return torch.tensor(np.array(list(values)))[:, None], None
+
+    def keys(self, states: Tensor) -> list[bytes]:
+        return [state.tobytes() for state in states.to(torch.int8).cpu().numpy()]
+
+    def learn(self, replay: list[Episode]) -> None:
+        rows = Episode(*(torch.cat(column).cpu() for column in zip(*replay, strict=True)))
+        index: dict[bytes, int] = {}
+        ids = np.array([index.setdefault(key, len(index)) for key in self.keys(rows.obs)])
+        ends = np.flatnonzero(rows.action.numpy() < self.num_actions)  # every row but an episode's first ends a step
+        steps = ids[ends - 1], rows.action.numpy()[ends], rows.reward.numpy()[ends], ids[ends]
+        values = self.solve(len(index), *steps, rows.terminated.numpy()[ends])
+        self.values = dict(zip(index, values, strict=True))
+
+    def solve(self, states: int, *steps: np.ndarray) -> np.ndarray:
+        """Values [states, A]. A sweep moves each to the mean of its targets; an untried action is never chosen."""
+        state, action, reward, next_state, terminated = steps
+        pair, shape = state * self.num_actions + action, (states, self.num_actions)
+        counts, best = np.bincount(pair, minlength=math.prod(shape)).reshape(shape), np.zeros(states)
+        for _ in range(self.args.round_updates):
+            targets = reward + self.args.gamma * best[next_state] * ~terminated
+            means = np.bincount(pair, targets, counts.size).reshape(shape) / np.maximum(counts, 1)
+            values = np.where(counts > 0, means, -np.inf)
+            best = np.where(counts.any(1), values.max(1), best.min())  # expect the worst of a state never left
+        return values
+
+
+class Dijkstra(Table):
+    """Shortest paths to a rewarded end, along each action's most frequent successor."""
+
+    def solve(self, states: int, *steps: np.ndarray) -> np.ndarray:
+        state, action, reward, next_state, terminated = steps
+        goal = -1
+        counts = Counter(zip(state, action, np.where(terminated & (reward > 0), goal, next_state), strict=True))
+        successor = {(start, move): end for (start, move, end), _ in reversed(counts.most_common())}
+        backwards = nx.DiGraph([(goal, goal), *((end, start) for (start, _), end in successor.items())])
+        distance = nx.single_source_dijkstra_path_length(backwards, goal)
+        values = np.full((states, self.num_actions), -np.inf)
+        for pair, end in successor.items():
+            values[pair] = -distance.get(end, states)
+        return values
+
+
+def train_agent(see: Policy, random_play: list[Episode], env: Env, args: Args, writer: SummaryWriter) -> float:
+    """Play and learn in turns, and return the greedy policy's mean return. `see` turns rows into the agent's state."""
+
+    def as_seen(episodes: list[Episode]) -> list[Episode]:
+        return [e for batch in in_batches(episodes, args) for e in unpad(batch._replace(obs=see(batch, None)[0]))]
+
+    def policy(rows: Episode, memory: Memory) -> tuple[Tensor, Memory]:
+        state_memory, own_memory = memory or (None, None)
+        state, state_memory = see(rows, state_memory)
+        values, own_memory = learner.policy(rows._replace(obs=state), own_memory)
+        return values, (state_memory, own_memory)
+
+    replay, name = as_seen(random_play), f"{args.control}/{args.state}"
+    learner: Any
+    if args.control in ("table", "dijkstra"):
+        learner = (Table if args.control == "table" else Dijkstra)(env.num_actions, args)
+    else:
+        history = args.history if args.state == "history" else 1
+        network = QNetwork(replay[0].obs.shape[1:], env.num_actions, history, args.control == "drqn")
+        learner = DQN(network, args)
+    learner.learn(replay)
+    for turn in tqdm(range(1, args.rounds), name, leave=False):
+        episodes = list(play(env, policy, max(0.05, 1 - 2 * turn / args.rounds), args.round_episodes, args))
+        writer.add_scalar(f"charts/{name}", np.mean([float(e.reward.sum()) for e in episodes]), turn)
+        replay += as_seen(episodes)
+        learner.learn(replay)
+    return float(np.mean([float(e.reward.sum()) for e in play(env, policy, 0, args.test_episodes, args, test=True)]))
+
+
+def train(env: Env, args: Args) -> None:
+    start = time.perf_counter()
+    check_memory(env, args)
+    folder = new_run_folder(args)
+    torch.manual_seed(args.seed)
+    torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
+    count = args.random_episodes - args.random_episodes // 10
+    episodes = list(tqdm(play(env, None, 1, count, args), "playing", count, leave=False))
+    held_out = list(play(env, None, 1, args.random_episodes - count, args, test=True))
+    chosen = dict.fromkeys([(args.control, args.state)] + (agents(args) if args.baselines else []))
+
+    def discrete(rows: Episode, memory: Memory) -> tuple[Tensor, Memory]:
+        state, memory = predictor(rows, memory)
+        return discretiser(state), memory
+
+    views: dict[str, Policy] = dict.fromkeys(["observation", "history"], lambda rows, _: (rows.obs, None))
+    views["true"] = lambda rows, _: (rows.truth, None)
+    results, returns = {}, {}
+    with SummaryWriter(str(folder)) as writer:
+        if args.baselines or args.state not in views:
+            predictor, discretiser = learn_states(episodes, env, args, writer)
+            views |= {"continuous": predictor, "discrete": discrete}
+            results = judge(predictor, discretiser, held_out, env, folder)
+            print(", ".join(f"{name} {value:.4g}" for name, value in results.items() if value is not None))
+        for control, state in chosen:
+            agent: Any = {"control": control, "state": state}
+            returns[f"{control}/{state}"] = train_agent(views[state], episodes, env, replace(args, **agent), writer)
+            print(f"Return of {control} on {state}: {returns[f'{control}/{state}']:.2f}")
+    results |= {"final_return": returns[f"{args.control}/{args.state}"]}
+    write_summary(folder, args, start, device_of(args).type, results | {f"return/{k}": v for k, v in returns.items()})
+
+
+# ======== Appendix. The method ends here. ========
+
+# ---- Layers ----
+
+
+def mlp(*sizes: int) -> nn.Sequential:
+    layers = [layer for pair in zip(sizes, sizes[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def floats(obs: Tensor) -> Tensor:
+    return obs / 255 if obs.dtype == torch.uint8 else obs.float()
+
+
+class Embedding(nn.Module):
+    """An observation and the action before it, as one vector."""
+
+    def __init__(self, shape: torch.Size, num_actions: int) -> None:
+        super().__init__()
+        convs = [nn.Conv2d(shape[0], 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()] if shape[1:] else []
+        features = nn.Sequential(*convs, nn.Flatten())
+        self.obs = features.append(nn.Linear(features(torch.zeros(1, *shape)).shape[1], WIDTH))
+        self.action = nn.Embedding.from_pretrained(torch.zeros(num_actions + 1, WIDTH), freeze=False)
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        flat = self.obs(floats(obs).flatten(0, action.dim() - 1))
+        return (flat.unflatten(0, action.shape) + self.action(action)).relu()
+
+
+def descend(optimizer: torch.optim.Adam, loss: Tensor, rate: float) -> None:
+    if not loss.isfinite():
+        raise RunError("the loss turned NaN or infinite; try a lower --learning-rate")
+    optimizer.param_groups[0]["lr"] = rate
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def fit(model: nn.Module, loss: Callable[[float], Tensor], updates: int, args: Args, writer: SummaryWriter) -> None:
+    """Descend on a loss, which is told the share of the updates that is done. Then freeze the model."""
+    optimizer, name = torch.optim.Adam(model.parameters(), fused=True), type(model).__name__.lower()
+    for update in tqdm(range(updates), name, leave=False):
+        descend(optimizer, value := loss(update / updates), args.learning_rate * (1 - update / updates))
+        if update % 10 == 0:
+            writer.add_scalar(f"losses/{name}", value.item(), update)
+    model.requires_grad_(False)
+
+
+# ---- Episodes ----
+
+
+def device_of(args: Args) -> torch.device:
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+@torch.no_grad()
+def play(
+    env: Env, policy: Policy | None, epsilon: float, count: int, args: Args, test: bool = False
+) -> Iterator[Episode]:
+    """Whole episodes of an epsilon-greedy policy."""
+    for start in range(0, count, env.max_games):
+        games, memory, rows = min(env.max_games, count - start), None, []
+        action, alive = torch.full([games], env.num_actions), np.ones(games, bool)
+        obs, reward, terminated = env.reset(games, test), np.zeros(games), ~alive
+        for t in range(env.horizon + 1):
+            row = obs, action, reward.astype(np.float32), terminated, alive, env.state()
+            rows.append(Episode(*(torch.as_tensor(x, device=device_of(args))[:, None] for x in row)))
+            alive = alive & ~terminated
+            if t == env.horizon or not alive.any():
+                break
+            action = torch.randint(env.num_actions, [games])
+            if policy:
+                values, memory = policy(rows[-1], memory)
+                action = torch.where(torch.rand(games) < epsilon, action, values[:, 0].argmax(1).cpu())
+            obs, reward, terminated = env.step(action.numpy() * alive)  # action 0 is safe after the end
+        yield from unpad(Episode(*(torch.cat(column, 1) for column in zip(*rows, strict=True))))
+
+
+def pad(episodes: list[Episode]) -> Episode:
+    return Episode(*(pad_sequence(list(column), batch_first=True) for column in zip(*episodes, strict=True)))
+
+
+def unpad(batch: Episode) -> list[Episode]:
+    return [Episode(*(column[i, :length] for column in batch)) for i, length in enumerate(batch.real.sum(1).tolist())]
+
+
+def sample(episodes: list[Episode], size: int, longest: int = 128) -> Episode:
+    """A batch. Of a long episode it takes one stretch, at whose start the networks' memory is empty."""
+    chosen = [episodes[i] for i in torch.randint(len(episodes), [size]).tolist()]
+    for i, episode in enumerate(chosen):
+        if (spare := len(episode.real) - longest) > 0:
+            start = int(torch.randint(spare + 1, []))
+            chosen[i] = Episode(*(column[start : start + longest] for column in episode))
+    return pad(chosen)
+
+
+def transitions(batch: Episode) -> tuple[Episode, Episode]:
+    """The rows before and after each real step of a batch, [steps, ...]."""
+    steps = batch.real[:, 1:]
+    return Episode(*(x[:, :-1][steps] for x in batch)), Episode(*(x[:, 1:][steps] for x in batch))
+
+
+def in_batches(episodes: list[Episode], args: Args) -> Iterator[Episode]:
+    size = 4 * args.batch_size  # without gradients, more fit
+    return (pad(episodes[start : start + size]) for start in range(0, len(episodes), size))
+
+
+# ---- Judging the states ----
+
+
+def numbered(*columns: Tensor) -> np.ndarray:
+    """One integer for each distinct row of these columns side by side."""
+    rows = (torch.column_stack([column.float() for column in columns]) + 0).cpu().numpy()  # + 0 turns -0.0 into 0.0
+    return np.unique(rows.view(f"V{rows[0].nbytes}")[:, 0], return_inverse=True)[1]
+
+
+def entropy(of: Tensor, *given: Tensor) -> float:
+    """H[of | given] in bits, by counting."""
+    joint, condition = numbered(of, *given), numbered(*given)
+    return float(np.mean(np.log2(np.bincount(condition)[condition] / np.bincount(joint)[joint])))
+
+
+def judge(predictor: Predictor, discretiser: Discretiser, held_out: list[Episode], env: Env, folder: Path) -> dict:
+    batch = pad(held_out)
+    (state, next_state, after), truth = predictor.steps(batch), transitions(batch)[0].truth
+    code, next_code, target = discretiser(state), discretiser(next_state), outcome(after)
+    draw_machine(torch.cat([code, next_code]), torch.cat([truth, after.truth]), env, folder / "machine.png")
+    return {
+        "continuous_loss": float(predictor.head.error(predictor.head(state, after.action), target)),
+        "discrete_loss": float(predictor.head.error(discretiser.head(code, after.action), target)),
+        "codes": int(numbered(code).max()) + 1,
+        "true_state_entropy": entropy(truth, code),
+        "next_code_entropy": entropy(next_code, code, after.action, after.obs) if env.symbolic else None,
+    }
+
+
+def draw_machine(codes: Tensor, truth: Tensor, env: Env, path: Path, most: int = 24) -> None:
+    """The commonest codes and the steps between them. The first half of `codes` led to the second half."""
+    ids = numbered(codes)
+    shown = dict(Counter(ids.tolist()).most_common(most))
+    graph = nx.DiGraph()
+    graph.add_nodes_from(shown)
+    for (start, end), count in Counter(zip(*ids.reshape(2, -1).tolist(), strict=True)).items():
+        if start in shown and end in shown and start != end and count > 0.02 * shown[start]:
+            graph.add_edge(start, end)
+    states = truth.cpu().numpy()
+    labels = {i: Counter(map(env.name, states[ids == i][:200])).most_common(1)[0][0] for i in shown}
+    figure = Figure((9, 6), layout="constrained")
+    style: Any = dict(
+        node_size=600, node_color="#cfe5f5", font_size=8, edge_color="#777", connectionstyle="arc3,rad=0.1"
+    )
+    nx.draw(graph, nx.kamada_kawai_layout(graph.to_undirected()), figure.add_subplot(), labels=labels, **style)
+    share = sum(shown.values()) / len(ids)
+    figure.suptitle(f"{len(shown)} learned states, {share:.0%} of all steps, named for their commonest true state")
+    figure.savefig(path, dpi=90)
 
 
 # ---- Environments ----
@@ -385,413 +749,85 @@ def make_env(args: Args) -> Env:
     return Grid(args) if args.env_id in LAYOUTS else (TMaze if args.env_id == "t-maze" else FlickeringAtari)(args, rng)
 
 
-# ---- Episodes ----
-
-
-class Episode(NamedTuple):
-    """Each field is [T + 1, ...], or [B, T + 1, ...] in a batch. A row is an observation and how it came about."""
-
-    obs: Tensor
-    action: Tensor  # the one before; A in the first row
-    reward: Tensor
-    terminated: Tensor
-    real: Tensor  # False in the padding of a batch
-    truth: Tensor
-
-
-Memory = Any  # what a network carries from one step to the next; None at the start of an episode
-Policy = Callable[[Episode, Memory], tuple[Tensor, Memory]]  # rows [N, 1] to values of actions [N, 1, A]
-
-
-def device_of(args: Args) -> torch.device:
-    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-
-
-@torch.no_grad()
-def play(
-    env: Env, policy: Policy | None, epsilon: float, count: int, args: Args, test: bool = False
-) -> Iterator[Episode]:
-    """Whole episodes of an epsilon-greedy policy."""
-    for start in range(0, count, env.max_games):
-        games, memory, rows = min(env.max_games, count - start), None, []
-        action, alive = torch.full([games], env.num_actions), np.ones(games, bool)
-        obs, reward, terminated = env.reset(games, test), np.zeros(games), ~alive
-        for t in range(env.horizon + 1):
-            row = obs, action, reward.astype(np.float32), terminated, alive, env.state()
-            rows.append(Episode(*(torch.as_tensor(x, device=device_of(args))[:, None] for x in row)))
-            alive = alive & ~terminated
-            if t == env.horizon or not alive.any():
-                break
-            action = torch.randint(env.num_actions, [games])
-            if policy:
-                values, memory = policy(rows[-1], memory)
-                action = torch.where(torch.rand(games) < epsilon, action, values[:, 0].argmax(1).cpu())
-            obs, reward, terminated = env.step(action.numpy() * alive)  # action 0 is safe after the end
-        yield from unpad(Episode(*(torch.cat(column, 1) for column in zip(*rows, strict=True))))
-
-
-def pad(episodes: list[Episode]) -> Episode:
-    return Episode(*(pad_sequence(list(column), batch_first=True) for column in zip(*episodes, strict=True)))
-
-
-def unpad(batch: Episode) -> list[Episode]:
-    return [Episode(*(column[i, :length] for column in batch)) for i, length in enumerate(batch.real.sum(1).tolist())]
-
-
-def sample(episodes: list[Episode], size: int, longest: int = 128) -> Episode:
-    """A batch. Of a long episode it takes one stretch, at whose start the networks' memory is empty."""
-    chosen = [episodes[i] for i in torch.randint(len(episodes), [size]).tolist()]
-    for i, episode in enumerate(chosen):
-        if (spare := len(episode.real) - longest) > 0:
-            start = int(torch.randint(spare + 1, []))
-            chosen[i] = Episode(*(column[start : start + longest] for column in episode))
-    return pad(chosen)
-
-
-def transitions(batch: Episode) -> tuple[Episode, Episode]:
-    """The rows before and after each real step of a batch, [steps, ...]."""
-    steps = batch.real[:, 1:]
-    return Episode(*(x[:, :-1][steps] for x in batch)), Episode(*(x[:, 1:][steps] for x in batch))
-
-
-# ---- Learning the states ----
-
-WIDTH = 64
-
-
-def mlp(*sizes: int) -> nn.Sequential:
-    layers = [layer for pair in zip(sizes, sizes[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
-
-
-def floats(obs: Tensor) -> Tensor:
-    return obs / 255 if obs.dtype == torch.uint8 else obs.float()
-
-
-def descend(optimizer: torch.optim.Adam, loss: Tensor, rate: float) -> None:
-    if not loss.isfinite():
-        raise RunError("the loss turned NaN or infinite; try a lower --learning-rate")
-    optimizer.param_groups[0]["lr"] = rate
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-
-
-class Embedding(nn.Module):
-    """An observation and the action before it, as one vector."""
-
-    def __init__(self, shape: torch.Size, num_actions: int) -> None:
-        super().__init__()
-        convs = [nn.Conv2d(shape[0], 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()] if shape[1:] else []
-        features = nn.Sequential(*convs, nn.Flatten())
-        self.obs = features.append(nn.Linear(features(torch.zeros(1, *shape)).shape[1], WIDTH))
-        self.action = nn.Embedding.from_pretrained(torch.zeros(num_actions + 1, WIDTH), freeze=False)
-
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        flat = self.obs(floats(obs).flatten(0, action.dim() - 1))
-        return (flat.unflatten(0, action.shape) + self.action(action)).relu()
-
-
-class Head(nn.Module):
-    """From a state and an action, what comes next: [reward, terminated, *observation]."""
-
-    def __init__(self, size: int, example: Episode, env: Env) -> None:
-        super().__init__()
-        self.symbolic, self.num_actions = env.symbolic, env.num_actions
-        self.layers = mlp(size + env.num_actions, WIDTH, WIDTH, 2 + example.obs[0].numel())
-        self.layers[-1].bias.data = outcome(example).mean(0)  # or the first updates would spend every unit on the mean
-        # Errors count relative to the variance. Rewards and ends are rare, yet only they show that the key matters.
-        variances = outcome(example).var(0, correction=0) + 0.01
-        self.scalar_scale, self.obs_scale = variances[:2], 1 if env.symbolic else variances[2:].mean()
-
-    def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        out = self.layers(torch.cat([state, F.one_hot(action, self.num_actions)], 1))
-        return torch.cat([out[:, :2], out[:, 2:].softmax(1)], 1) if self.symbolic else out
-
-    def error(self, guess: Tensor, target: Tensor) -> Tensor:
-        """Of the observation. For symbols it is the KL divergence, which for a seen one is the log-loss."""
-        if self.symbolic:
-            return F.kl_div((guess[:, 2:] + 1e-9).log(), target[:, 2:], reduction="batchmean")
-        return F.mse_loss(guess[:, 2:], target[:, 2:])
-
-    def loss(self, state: Tensor, action: Tensor, target: Tensor) -> Tensor:
-        guess = self(state, action)
-        reward_and_end = (guess[:, :2] - target[:, :2]).square().mean(0) / self.scalar_scale
-        return reward_and_end.sum() + self.error(guess, target) / self.obs_scale
-
-
-def outcome(after: Episode) -> Tensor:
-    return torch.column_stack([after.reward.clamp(-1, 1), after.terminated, floats(after.obs).flatten(1)])
-
-
-class Predictor(nn.Module):
-    """Step 1. A GRU sums up the history in a continuous state, from which a head predicts the next observation."""
-
-    def __init__(self, example: Episode, env: Env) -> None:
-        super().__init__()
-        self.embedding, self.head = Embedding(example.obs.shape[1:], env.num_actions), Head(WIDTH, example, env)
-        self.gru = nn.GRU(WIDTH, WIDTH, batch_first=True)
-
-    def forward(self, batch: Episode, memory: Memory = None) -> tuple[Tensor, Memory]:
-        return self.gru(self.embedding(batch.obs, batch.action), memory)
-
-    def steps(self, batch: Episode) -> tuple[Tensor, Tensor, Episode]:
-        """The state before and after each step, and the rows that the steps led to."""
-        states, steps = self(batch)[0], batch.real[:, 1:]
-        return states[:, :-1][steps], states[:, 1:][steps], Episode(*(x[:, 1:][steps] for x in batch))
-
-    def loss(self, batch: Episode) -> Tensor:
-        state, _, after = self.steps(batch)
-        return self.head.loss(state, after.action, outcome(after))
-
-
-class Discretiser(nn.Module):
-    """Step 2. A code of a few units in {-1, 0, 1}, from which a second head predicts what the first one does.
-
-    That alone keeps only what the next observation needs, and drops "has the key" away from the door. So at first
-    the code must also rebuild the whole continuous state. As that demand fades, noise wears away what is not needed,
-    and what later steps need is held by unifilarity: a causal state, an action and an observation fix the next state.
-    """
-
-    def __init__(self, example: Episode, env: Env, args: Args) -> None:
-        super().__init__()
-        size, self.memory_coef = args.code_size, args.memory_coef
-        self.encoder, self.decoder = mlp(WIDTH, WIDTH, size), mlp(size, WIDTH, WIDTH)
-        self.head, self.successor = Head(size, example, env), mlp(size + WIDTH, WIDTH, WIDTH, size)
-
-    def forward(self, state: Tensor, noise: float = 0) -> Tensor:
-        x = self.encoder(state)
-        x = x + noise * torch.randn_like(x)
-        soft = 1.5 * x.tanh() + 0.5 * (-3 * x).tanh()  # flat around each of the three values (Koul et al.)
-        return soft.round() + (soft - soft.detach())  # rounded, with the gradient of `soft`
-
-    def loss(self, states: Tensor, action: Tensor, seen: Tensor, teacher: Tensor, progress: float) -> Tensor:
-        """Of steps between states [2, B, WIDTH]. `seen` embeds where they led; `teacher` is the predictor's guess."""
-        state, (code, next_code) = states[0], self(states, noise=0.2 + 0.2 * progress)
-        distillation = self.head.loss(code, action, teacher)
-        rebuilding = F.mse_loss(self.decoder(code), state) / (state.var(0).mean() + 1e-8)
-        unifilarity = F.mse_loss(self.successor(torch.cat([code, seen], 1)), next_code)
-        return distillation + self.memory_coef * (max(0.1, 1 - 2 * progress) * rebuilding + 0.1 * unifilarity)
-
-
-def fit(model: nn.Module, loss: Callable[[float], Tensor], updates: int, args: Args, writer: SummaryWriter) -> None:
-    """Descend on a loss, which is told the share of the updates that is done. Then freeze the model."""
-    optimizer, name = torch.optim.Adam(model.parameters(), fused=True), type(model).__name__.lower()
-    for update in tqdm(range(updates), name, leave=False):
-        descend(optimizer, value := loss(update / updates), args.learning_rate * (1 - update / updates))
-        if update % 10 == 0:
-            writer.add_scalar(f"losses/{name}", value.item(), update)
-    model.requires_grad_(False)
-
-
-def learn_states(episodes: list[Episode], env: Env, args: Args, writer: SummaryWriter) -> tuple[Predictor, Discretiser]:
-    example, device = transitions(sample(episodes, args.batch_size))[1], device_of(args)
-    predictor, discretiser = Predictor(example, env).to(device), Discretiser(example, env, args).to(device)
-    fit(predictor, lambda _: predictor.loss(sample(episodes, args.batch_size)), args.predictor_updates, args, writer)
-
-    parts = []  # the predictor is frozen now, so it need read each episode only once
-    for batch in in_batches(episodes, args):
-        state, next_state, after = predictor.steps(batch)
-        parts.append((state, next_state, after.action, predictor.embedding(after.obs, after.action)))
-    columns = [torch.cat(column) for column in zip(*parts, strict=True)]
-
-    def distil(progress: float) -> Tensor:
-        rows = torch.randint(len(columns[0]), [512], device=device)
-        state, next_state, action, seen = (column[rows] for column in columns)
-        return discretiser.loss(torch.stack([state, next_state]), action, seen, predictor.head(state, action), progress)
-
-    fit(discretiser, distil, args.discretiser_updates, args, writer)
-    return predictor, discretiser
-
-
-def in_batches(episodes: list[Episode], args: Args) -> Iterator[Episode]:
-    size = 4 * args.batch_size  # without gradients, more fit
-    return (pad(episodes[start : start + size]) for start in range(0, len(episodes), size))
-
-
-# ---- Judging the states ----
-
-
-def numbered(*columns: Tensor) -> np.ndarray:
-    """One integer for each distinct row of these columns side by side."""
-    rows = (torch.column_stack([column.float() for column in columns]) + 0).cpu().numpy()  # + 0 turns -0.0 into 0.0
-    return np.unique(rows.view(f"V{rows[0].nbytes}")[:, 0], return_inverse=True)[1]
-
-
-def entropy(of: Tensor, *given: Tensor) -> float:
-    """H[of | given] in bits, by counting."""
-    joint, condition = numbered(of, *given), numbered(*given)
-    return float(np.mean(np.log2(np.bincount(condition)[condition] / np.bincount(joint)[joint])))
-
-
-def judge(predictor: Predictor, discretiser: Discretiser, held_out: list[Episode], env: Env, folder: Path) -> dict:
-    batch = pad(held_out)
-    (state, next_state, after), truth = predictor.steps(batch), transitions(batch)[0].truth
-    code, next_code, target = discretiser(state), discretiser(next_state), outcome(after)
-    draw_machine(torch.cat([code, next_code]), torch.cat([truth, after.truth]), env, folder / "machine.png")
-    return {
-        "continuous_loss": float(predictor.head.error(predictor.head(state, after.action), target)),
-        "discrete_loss": float(predictor.head.error(discretiser.head(code, after.action), target)),
-        "codes": int(numbered(code).max()) + 1,
-        "true_state_entropy": entropy(truth, code),
-        "next_code_entropy": entropy(next_code, code, after.action, after.obs) if env.symbolic else None,
-    }
-
-
-def draw_machine(codes: Tensor, truth: Tensor, env: Env, path: Path, most: int = 24) -> None:
-    """The commonest codes and the steps between them. The first half of `codes` led to the second half."""
-    ids = numbered(codes)
-    shown = dict(Counter(ids.tolist()).most_common(most))
-    graph = nx.DiGraph()
-    graph.add_nodes_from(shown)
-    for (start, end), count in Counter(zip(*ids.reshape(2, -1).tolist(), strict=True)).items():
-        if start in shown and end in shown and start != end and count > 0.02 * shown[start]:
-            graph.add_edge(start, end)
-    states = truth.cpu().numpy()
-    labels = {i: Counter(map(env.name, states[ids == i][:200])).most_common(1)[0][0] for i in shown}
-    figure = Figure((9, 6), layout="constrained")
-    style: Any = dict(
-        node_size=600, node_color="#cfe5f5", font_size=8, edge_color="#777", connectionstyle="arc3,rad=0.1"
-    )
-    nx.draw(graph, nx.kamada_kawai_layout(graph.to_undirected()), figure.add_subplot(), labels=labels, **style)
-    share = sum(shown.values()) / len(ids)
-    figure.suptitle(f"{len(shown)} learned states, {share:.0%} of all steps, named for their commonest true state")
-    figure.savefig(path, dpi=90)
-
-
-# ---- Control (step 3) ----
-
-
-class QNetwork(nn.Module):
-    """Values of actions from the last `history` rows, or with an LSTM from all of them (DRQN)."""
-
-    def __init__(self, shape: torch.Size, num_actions: int, history: int, recurrent: bool) -> None:
-        super().__init__()
-        self.history, self.remembers = history, recurrent or history > 1
-        self.embedding, self.values = Embedding(shape, num_actions), mlp(WIDTH, WIDTH, num_actions)
-        self.lstm = nn.LSTM(WIDTH, WIDTH, batch_first=True) if recurrent else None
-        self.window = nn.Conv1d(WIDTH, WIDTH, history) if history > 1 else None
-
-    def forward(self, batch: Episode, memory: Memory = None) -> tuple[Tensor, Memory]:
-        x = self.embedding(batch.obs, batch.action * self.remembers)  # the last action would be a memory too
-        if self.lstm:
-            x, memory = self.lstm(x, memory)
-        if self.window:
-            rows = F.pad(x, (0, 0, self.history - 1, 0)) if memory is None else torch.cat([memory, x], 1)
-            x, memory = self.window(rows.mT).mT.relu(), rows[:, 1 - self.history :]
-        return self.values(x), memory
-
-
-class DQN:
-    """Double DQN on whole episodes, so that networks with and without a memory learn in the same way."""
-
-    def __init__(self, network: QNetwork, args: Args) -> None:
-        self.target = copy.deepcopy(network).requires_grad_(False).to(device_of(args))
-        self.policy, self.args, self.updates = network.to(device_of(args)), args, 0
-        self.optimizer = torch.optim.Adam(network.parameters(), betas=(0.9, 0.99), fused=True)
-
-    def learn(self, replay: list[Episode]) -> None:
-        args = self.args
-        for _ in range(args.round_updates):
-            if self.updates % args.target_frequency == 0:
-                self.target.load_state_dict(self.policy.state_dict())
-            batch = sample(replay, args.batch_size)
-            values = self.policy(batch)[0]
-            future = self.target(batch)[0].gather(2, values.argmax(2, keepdim=True))[:, :, 0] * ~batch.terminated
-            targets = (batch.reward.clamp(-1, 1) + args.gamma * future)[:, 1:]  # a time-out still has a future
-            errors = values[:, :-1].gather(2, batch.action[:, 1:, None])[:, :, 0] - targets
-            left = 1 - self.updates / (args.rounds * args.round_updates)
-            descend(self.optimizer, errors[batch.real[:, 1:]].square().mean(), left * args.learning_rate)
-            self.updates += 1
-
-
-class Table:
-    """Q-learning with one value for each state and action, in sweeps over the whole replay."""
-
-    def __init__(self, num_actions: int, args: Args) -> None:
-        self.args, self.num_actions = args, num_actions
-        self.values: dict[bytes, np.ndarray] = {}
-
-    def policy(self, rows: Episode, memory: Memory) -> tuple[Tensor, Memory]:
-        """A state that was never seen gets a random action."""
-        guesses = torch.rand(len(rows.obs), self.num_actions).numpy()
-        values = map(self.values.get, self.keys(rows.obs[:, 0]), guesses)
-        return torch.tensor(np.array(list(values)))[:, None], None
-
-    def keys(self, states: Tensor) -> list[bytes]:
-        return [state.tobytes() for state in states.to(torch.int8).cpu().numpy()]
-
-    def learn(self, replay: list[Episode]) -> None:
-        rows = Episode(*(torch.cat(column).cpu() for column in zip(*replay, strict=True)))
-        index: dict[bytes, int] = {}
-        ids = np.array([index.setdefault(key, len(index)) for key in self.keys(rows.obs)])
-        ends = np.flatnonzero(rows.action.numpy() < self.num_actions)  # every row but an episode's first ends a step
-        steps = ids[ends - 1], rows.action.numpy()[ends], rows.reward.numpy()[ends], ids[ends]
-        values = self.solve(len(index), *steps, rows.terminated.numpy()[ends])
-        self.values = dict(zip(index, values, strict=True))
-
-    def solve(self, states: int, *steps: np.ndarray) -> np.ndarray:
-        """Values [states, A]. A sweep moves each to the mean of its targets; an untried action is never chosen."""
-        state, action, reward, next_state, terminated = steps
-        pair, shape = state * self.num_actions + action, (states, self.num_actions)
-        counts, best = np.bincount(pair, minlength=math.prod(shape)).reshape(shape), np.zeros(states)
-        for _ in range(self.args.round_updates):
-            targets = reward + self.args.gamma * best[next_state] * ~terminated
-            means = np.bincount(pair, targets, counts.size).reshape(shape) / np.maximum(counts, 1)
-            values = np.where(counts > 0, means, -np.inf)
-            best = np.where(counts.any(1), values.max(1), best.min())  # expect the worst of a state never left
-        return values
-
-
-class Dijkstra(Table):
-    """Shortest paths to a rewarded end, along each action's most frequent successor."""
-
-    def solve(self, states: int, *steps: np.ndarray) -> np.ndarray:
-        state, action, reward, next_state, terminated = steps
-        goal = -1
-        counts = Counter(zip(state, action, np.where(terminated & (reward > 0), goal, next_state), strict=True))
-        successor = {(start, move): end for (start, move, end), _ in reversed(counts.most_common())}
-        backwards = nx.DiGraph([(goal, goal), *((end, start) for (start, _), end in successor.items())])
-        distance = nx.single_source_dijkstra_path_length(backwards, goal)
-        values = np.full((states, self.num_actions), -np.inf)
-        for pair, end in successor.items():
-            values[pair] = -distance.get(end, states)
-        return values
-
-
-def train_agent(see: Policy, random_play: list[Episode], env: Env, args: Args, writer: SummaryWriter) -> float:
-    """Play and learn in turns, and return the greedy policy's mean return. `see` turns rows into the agent's state."""
-
-    def as_seen(episodes: list[Episode]) -> list[Episode]:
-        return [e for batch in in_batches(episodes, args) for e in unpad(batch._replace(obs=see(batch, None)[0]))]
-
-    def policy(rows: Episode, memory: Memory) -> tuple[Tensor, Memory]:
-        state_memory, own_memory = memory or (None, None)
-        state, state_memory = see(rows, state_memory)
-        values, own_memory = learner.policy(rows._replace(obs=state), own_memory)
-        return values, (state_memory, own_memory)
-
-    replay, name = as_seen(random_play), f"{args.control}/{args.state}"
-    learner: Any
-    if args.control in ("table", "dijkstra"):
-        learner = (Table if args.control == "table" else Dijkstra)(env.num_actions, args)
-    else:
-        history = args.history if args.state == "history" else 1
-        network = QNetwork(replay[0].obs.shape[1:], env.num_actions, history, args.control == "drqn")
-        learner = DQN(network, args)
-    learner.learn(replay)
-    for turn in tqdm(range(1, args.rounds), name, leave=False):
-        episodes = list(play(env, policy, max(0.05, 1 - 2 * turn / args.rounds), args.round_episodes, args))
-        writer.add_scalar(f"charts/{name}", np.mean([float(e.reward.sum()) for e in episodes]), turn)
-        replay += as_seen(episodes)
-        learner.learn(replay)
-    return float(np.mean([float(e.reward.sum()) for e in play(env, policy, 0, args.test_episodes, args, test=True)]))
-
-
-# ---- The run ----
+# ---- The run's folder and the command line ----
 
 FORMAT_VERSION = 1
 LIBRARIES = "torch", "numpy"  # whose versions a summary records
+
+DEFAULTS = {  # by the start of the env's id
+    "copy": Args(),
+    "grid": Args(history=16),
+    "t-maze": Args(
+        max_episode_steps=30, random_episodes=500, test_episodes=100, batch_size=16, round_episodes=10, history=16
+    ),
+    "ALE/": Args(  # a trial that fits a CPU
+        max_episode_steps=1_000,
+        random_episodes=10,
+        test_episodes=2,
+        batch_size=2,
+        learning_rate=1e-3,
+        predictor_updates=200,
+        rounds=4,
+        round_episodes=1,
+        gamma=0.99,
+        history=4,
+    ),
+}
+
+
+class RunError(ValueError):
+    """A problem that the user can fix. `main` reports it in one line."""
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """Parse twice: once to learn which defaults apply, then over those defaults."""
+    args = tyro.cli(Args, args=argv)
+    env_id = args.env_id
+    if not re.fullmatch(r"copy-[24]|grid-[12]|t-maze|ALE/\w+-v5", env_id):
+        raise RunError(f"--env-id must be copy-2, copy-4, grid-1, grid-2, t-maze or ALE/GAME-v5, not {env_id!r}")
+    defaults = next(DEFAULTS[start] for start in DEFAULTS if env_id.startswith(start))
+    if args.control == "drqn":
+        defaults = replace(defaults, state="observation")
+    args = tyro.cli(Args, args=argv, default=defaults)
+    check_ranges(args, dict(memory_limit_gb=10**6, memory_coef=100, batch_size=1024, code_size=64, history=128))
+    if args.emission != "symbol" and not env_id.startswith("copy"):
+        raise RunError("--emission is only for copy-2 and copy-4")
+    if args.random_episodes < 10:
+        raise RunError("--random-episodes must be at least 10, so that one can be held out")
+    if (args.control, args.state) not in agents(args):
+        pairs = ", ".join(f"{control} on {state}" for control, state in agents(args))
+        raise RunError(f"--control {args.control} cannot use --state {args.state} here; the choices are {pairs}")
+    return args
+
+
+def agents(args: Args) -> list[tuple[str, str]]:
+    """The pairs of control and state that make sense in this env. Tables need few states, and Dijkstra a goal."""
+    pairs = [("dqn", state) for state in ("discrete", "continuous", "observation", "history", "true")]
+    pairs += [("drqn", "observation"), ("table", "discrete")]
+    if args.emission == "symbol" and args.env_id.startswith(("copy", "grid")):
+        pairs += [("table", "observation"), ("table", "true")]
+    if args.env_id.startswith("grid"):
+        pairs += [("dijkstra", "discrete"), ("dijkstra", "true")]
+    return pairs
+
+
+def check_ranges(args: Any, limits: dict[str, int]) -> None:
+    """Integers are counts from 1 and the other numbers are fractions, up to any limit of their own."""
+    for name, value in asdict(args).items():
+        flag = "--" + name.replace("_", "-")
+        if type(value) in (int, float):
+            low, high = (int(name != "seed"), 10**9) if type(value) is int else (0, 1)
+            if not low <= value <= (high := limits.get(name, high)):  # NaN fails this too
+                raise RunError(f"{flag} must be from {low} to {high:,}, not {value}")
+        elif value == "":
+            raise RunError(f"{flag} is empty")
+
+
+def optional(module: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RunError(f"this environment needs {package}: pip install {package} ({error})") from error
 
 
 def new_run_folder(args: Args) -> Path:
@@ -818,38 +854,6 @@ def check_memory(env: Env, args: Args) -> None:
     episodes = args.random_episodes + args.rounds * args.round_episodes + min(args.test_episodes, env.max_games)
     if (needed := row * env.horizon * episodes / 1e9) > args.memory_limit_gb:
         raise RunError(f"these sizes need about {needed:,.1f} GB, over --memory-limit-gb {args.memory_limit_gb:g}")
-
-
-def train(env: Env, args: Args) -> None:
-    start = time.perf_counter()
-    check_memory(env, args)
-    folder = new_run_folder(args)
-    torch.manual_seed(args.seed)
-    torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
-    count = args.random_episodes - args.random_episodes // 10
-    episodes = list(tqdm(play(env, None, 1, count, args), "playing", count, leave=False))
-    held_out = list(play(env, None, 1, args.random_episodes - count, args, test=True))
-    chosen = dict.fromkeys([(args.control, args.state)] + (agents(args) if args.baselines else []))
-
-    def discrete(rows: Episode, memory: Memory) -> tuple[Tensor, Memory]:
-        state, memory = predictor(rows, memory)
-        return discretiser(state), memory
-
-    views: dict[str, Policy] = dict.fromkeys(["observation", "history"], lambda rows, _: (rows.obs, None))
-    views["true"] = lambda rows, _: (rows.truth, None)
-    results, returns = {}, {}
-    with SummaryWriter(str(folder)) as writer:
-        if args.baselines or args.state not in views:
-            predictor, discretiser = learn_states(episodes, env, args, writer)
-            views |= {"continuous": predictor, "discrete": discrete}
-            results = judge(predictor, discretiser, held_out, env, folder)
-            print(", ".join(f"{name} {value:.4g}" for name, value in results.items() if value is not None))
-        for control, state in chosen:
-            agent: Any = {"control": control, "state": state}
-            returns[f"{control}/{state}"] = train_agent(views[state], episodes, env, replace(args, **agent), writer)
-            print(f"Return of {control} on {state}: {returns[f'{control}/{state}']:.2f}")
-    results |= {"final_return": returns[f"{args.control}/{args.state}"]}
-    write_summary(folder, args, start, device_of(args).type, results | {f"return/{k}": v for k, v in returns.items()})
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -10,10 +10,12 @@
 
 A model-irrelevance state abstraction (MISA) is all that is needed to predict reward and itself: Zhang, Lyle et al.,
 "Invariant Causal Prediction for Block MDPs", arXiv 2003.06016. Our environments share their physics and differ in
-how it is shown. DeepMind Control needs dm-control.
+how it is shown. DeepMind Control needs dm-control. Read up to `train`; the appendix after it can be skipped.
 
 Shapes: E training environments, B transitions from each.
 """
+
+from __future__ import annotations
 
 import copy
 import importlib
@@ -38,8 +40,6 @@ import tyro
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
-
-# ---- Flags ----
 
 
 @dataclass
@@ -73,58 +73,242 @@ class Args:
     expert_episodes: int = 500  # for the SAC expert that is imitated on DeepMind Control
 
 
-PENDULUM = {
-    "model": Args(),
-    "imitation": Args(episodes=100, updates=4_000, learning_rate=3e-3, irm_coef=0.01),
-    "sac": Args(updates=6_000, learning_rate=2e-3, irm_coef=0.01),
-}
-PIXELS = Args(episodes=50, max_episode_steps=1_000, updates=100_000, batch_size=128, width=128, latent_size=50)
-CONTROL = {  # near the sizes of the authors' code; they need a GPU
-    "model": replace(PIXELS, view="background"),
-    "imitation": replace(
-        PIXELS, view="camera", episodes=200, max_episode_steps=250, action_repeat=4, latent_size=200, convolutions=6
-    ),
-    "sac": replace(PIXELS, episodes=1_000, updates=10**6, batch_size=1_024, width=1_024, learning_rate=1e-4),
-}
+# ---- MISA: what may be ignored? ----
 
 
-class RunError(ValueError):
-    """A problem that the user can fix. `main` reports it in one line."""
+class Batch(NamedTuple):
+    """Each field is [E, B, ...]."""
+
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor
+    state: Tensor  # for scoring only
 
 
-def parse_args(argv: list[str] | None = None) -> Args:
-    """Parse twice: once to learn which defaults apply, then over those defaults."""
-    args = tyro.cli(Args, args=argv)
-    defaults = PENDULUM[args.task] if args.env_id == "pendulum" else replace(CONTROL[args.task], gamma=0.99, tau=0.0025)
-    args = tyro.cli(Args, args=argv, default=defaults)
-    sizes = dict.fromkeys(["batch_size", "width", "latent_size"], 4096) | {"convolutions": 6}
-    check_ranges(args, sizes | dict.fromkeys(["memory_limit_gb", "reward_coef", "confusion_coef", "irm_coef"], 10**6))
-    if args.latent_size < 3:
-        raise RunError("--latent-size must be at least 3: layer normalisation leaves nothing of fewer units")
-    if args.task == "sac" and args.updates < args.episodes:
-        raise RunError("--updates must be at least --episodes, as SAC learns after each episode")
-    if args.view == "camera" and args.env_id == "pendulum":
-        raise RunError("--view camera needs an --env-id of DeepMind Control")
-    return args
+class Model(nn.Module):
+    """What the abstraction s must predict: its own next value, the reward, and the next observation."""
+
+    def __init__(self, shape: tuple[int, ...], num_actions: int, num_envs: int, args: Args) -> None:
+        super().__init__()
+        self.args, size, owners = args, args.latent_size, range(num_envs if args.method == "misa" else 0)
+        self.dynamics, self.reward = mlp(size + num_actions, size, args), mlp(size + num_actions, 1, args)
+        self.decoder = make_decoder(size * (2 if owners else 1), shape, args)
+        # MISA gives each env a second latent for whatever else the decoder needs, so that s can leave it out.
+        self.own_encoders = nn.ModuleList(make_encoder(shape, args) for _ in owners)
+        self.own_dynamics = nn.ModuleList(mlp(size + num_actions, size, args) for _ in owners)
+        self.classifier = mlp(size, num_envs, args)
+
+    def loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
+        predicted = [self.dynamics(s, batch.action)]
+        loss = task_error(predicted[0], next_s, self.args)
+        loss += self.args.reward_coef * task_error(self.reward(s, batch.action)[..., 0], batch.reward, self.args)
+        if self.own_encoders:
+            rest = each_env(self.own_encoders, batch.obs)
+            with torch.no_grad():
+                next_rest = each_env(self.own_encoders, batch.next_obs)
+            predicted.append(each_env(self.own_dynamics, rest, batch.action))
+            loss += F.mse_loss(predicted[1], next_rest) + self.adversarial_loss(s)
+        return loss + F.mse_loss(self.decoder(*predicted), batch.next_obs)
+
+    def adversarial_loss(self, s: Tensor) -> Tensor:
+        """The classifier learns which env s came from, while s learns to leave it unsure."""
+        envs = torch.arange(len(s), device=s.device).repeat_interleave(s.shape[1])
+        classifier_loss = F.cross_entropy(self.classifier(s.detach()).flatten(0, 1), envs)
+        log_probs = frozen(self.classifier, s).log_softmax(2)
+        entropy = -(log_probs.exp() * log_probs).sum(2).mean()
+        return classifier_loss - self.args.confusion_coef * entropy
 
 
-def check_ranges(args: Any, limits: dict[str, int]) -> None:
-    """Integers are counts from 1 and the other numbers are fractions, up to any limit of their own."""
-    for name, value in asdict(args).items():
-        flag = "--" + name.replace("_", "-")
-        if type(value) in (int, float):
-            low, high = (int(name != "seed"), 10**9) if type(value) is int else (0, 1)
-            if not low <= value <= (high := limits.get(name, high)):  # NaN fails this too
-                raise RunError(f"{flag} must be from {low} to {high:,}, not {value}")
-        elif value == "":
-            raise RunError(f"{flag} is empty")
+def task_error(guess: Tensor, target: Tensor, args: Args) -> Tensor:
+    """Mean squared error. IRM adds, for each env, the squared slope of that error in a factor of 1 on the guess."""
+    error = guess - target
+    if args.method != "irm":
+        return error.square().mean()
+    return error.square().mean() + args.irm_coef * (2 * guess * error).flatten(1).mean(1).square().mean()
 
 
-def optional(module: str, package: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise RunError(f"this environment needs {package}: pip install {package} ({error})") from error
+# ---- Three tasks to use it in ----
+
+
+class Agent(nn.Module):
+    """The model task, and what the other two share. In those, only MISA trains a model beside the task."""
+
+    def __init__(self, data: Replay, args: Args) -> None:
+        super().__init__()
+        self.args, self.num_actions, shape = args, data.action.shape[3], data.obs.shape[3:]
+        self.encoder = make_encoder(shape, args)
+        with_model = args.method == "misa" or args.task == "model"
+        self.model = Model(shape, self.num_actions, len(data.envs), args) if with_model else None
+
+    def loss(self, batch: Batch) -> Tensor:
+        s = self.encoder(batch.obs)
+        with torch.no_grad():
+            next_s = self.encoder(batch.next_obs)
+        return self.task_loss(s, next_s, batch) + (self.model.loss(s, next_s, batch) if self.model else 0)
+
+    def task_loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
+        return s.new_zeros([])
+
+    def after_update(self) -> None:
+        pass
+
+    def act(self, s: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def policy(self, obs: np.ndarray, state: np.ndarray) -> np.ndarray:
+        return self.act(self.encoder(floats(torch.from_numpy(obs).to(device_of(self.args))))).cpu().numpy()
+
+
+class Imitator(Agent):
+    def __init__(self, data: Replay, args: Args) -> None:
+        super().__init__(data, args)
+        self.actor = mlp(args.latent_size, self.num_actions, args)
+
+    def act(self, s: Tensor) -> Tensor:
+        return self.actor(s).clamp(-1, 1)
+
+    def task_loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
+        return task_error(self.actor(s), batch.action, self.args)
+
+
+class SAC(Agent):
+    """Soft actor-critic (arXiv 1812.05905). The critics train the encoder, and the actor only reads it."""
+
+    def __init__(self, data: Replay, args: Args) -> None:
+        super().__init__(data, args)
+        self.actor = mlp(args.latent_size, 2 * self.num_actions, args)
+        self.critics = nn.ModuleList(mlp(args.latent_size + self.num_actions, 1, args) for _ in range(2))
+        self.targets = copy.deepcopy(nn.ModuleList([self.encoder, *self.critics])).requires_grad_(False)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(0.1)))
+
+    def draw(self, s: Tensor) -> tuple[Tensor, Tensor]:
+        """A Gaussian sample squashed by tanh, and its log-density."""
+        mean, spread = self.actor(s).chunk(2, -1)
+        log_std, noise = 3.5 * spread.tanh() - 1.5, torch.randn_like(mean)  # from -5 to 2
+        action = (mean + log_std.exp() * noise).tanh()
+        log_density = -(noise.square() + math.log(2 * math.pi)) / 2 - log_std - (1 - action.square() + 1e-6).log()
+        return action, log_density.sum(-1, keepdim=True)
+
+    def act(self, s: Tensor) -> Tensor:
+        return self.draw(s)[0] if self.training else self.actor(s).chunk(2, -1)[0].tanh()
+
+    def after_update(self) -> None:
+        latest = [*self.encoder.parameters(), *self.critics.parameters()]
+        for target, weight in zip(self.targets.parameters(), latest, strict=True):
+            target.lerp_(weight.detach(), self.args.tau)
+
+    def task_loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
+        temperature, target_entropy = self.log_temperature.exp().detach(), -self.num_actions
+        with torch.no_grad():
+            action, log_density = self.draw(next_s)
+            slow_encoder, *slow_critics = self.targets
+            slow_s = slow_encoder(batch.next_obs)
+            future = torch.minimum(*(critic(slow_s, action) for critic in slow_critics)) - temperature * log_density
+            returns = batch.reward[..., None] + self.args.gamma * future
+        first, second = (task_error(critic(s, batch.action), returns, self.args) for critic in self.critics)
+        action, log_density = self.draw(s.detach())
+        value = torch.minimum(*(frozen(critic, s.detach(), action) for critic in self.critics))
+        actor_loss = (temperature * log_density - value).mean()
+        temperature_loss = self.log_temperature * (-log_density.detach().mean() - target_entropy)
+        return first + second + actor_loss + temperature_loss
+
+
+def learn(data: Replay, args: Args, writer: SummaryWriter, tag: str) -> Agent:
+    """SAC plays one episode in each env before each share of the updates. The other tasks' data is all there."""
+    agent = {"model": Agent, "imitation": Imitator, "sac": SAC}[args.task](data, args).to(device_of(args))
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)
+    for update in tqdm(range(args.updates), tag):
+        while args.task == "sac" and data.count <= update * args.episodes // args.updates:
+            played = data.play(agent.policy if data.count else None)
+            writer.add_scalar(f"charts/{tag}_return", played, data.count * args.max_episode_steps)
+        optimizer.zero_grad()
+        (loss := agent.loss(data.sample(args.batch_size))).backward()
+        optimizer.step()
+        agent.after_update()
+        if update % 50 == 0 or update == args.updates - 1:
+            if not loss.isfinite():
+                raise RunError("the loss turned NaN or infinite; try a lower --learning-rate")
+            writer.add_scalar(f"losses/{tag}", loss.item(), update)
+    return agent.eval()
+
+
+def train(envs: list[Env], held_out: Env, args: Args) -> None:
+    start = time.perf_counter()
+    check_memory(envs[0], len(envs) * args.episodes + 2 * (len(envs) + 1) * args.test_episodes, args)
+    torch.manual_seed(args.seed)
+    torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
+    data, room = Replay(envs, args.episodes, args), 2 * args.test_episodes
+    tests = {"train": Replay(envs, room, args), "held_out": Replay([held_out], room, args)}
+    folder = new_run_folder(args)
+    with SummaryWriter(str(folder)) as writer:
+        teacher = make_expert(args, writer) if args.task == "imitation" else None
+        if args.task != "sac":
+            for _ in tqdm(range(args.episodes), "playing", leave=False):
+                data.play(teacher)
+        agent = learn(data, args, writer, args.task)
+    torch.save({name: tensor.cpu() for name, tensor in agent.state_dict().items()}, folder / "agent.pt")
+    results: dict[str, float] = {}
+    for split, test in tests.items():
+        scores = score(agent, data, test, teacher, args)
+        print(f"{split}:", ", ".join(f"{name} {value:.4g}" for name, value in scores.items()))
+        results |= {f"{split}/{name}": value for name, value in scores.items()}
+    write_summary(folder, args, start, device_of(args).type, results | {"final_return": results.get("held_out/return")})
+
+
+# ======== Appendix. The method ends here. ========
+
+# ---- Networks ----
+
+
+class Net(nn.Sequential):
+    """Layers that take any leading axes, and several vectors side by side. `axes` is 3 for images."""
+
+    def __init__(self, *layers: nn.Module, axes: int = 1) -> None:
+        super().__init__(*layers)
+        self.axes = axes
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        x = torch.cat(inputs, -1)
+        return super().forward(x.flatten(0, -self.axes - 1)).unflatten(0, x.shape[: -self.axes])
+
+
+def mlp(inputs: int, outputs: int, args: Args) -> Net:
+    hidden = nn.Linear(inputs, args.width), nn.ReLU(), nn.Linear(args.width, args.width), nn.ReLU()
+    return Net(*hidden, nn.Linear(args.width, outputs))
+
+
+def map_side(shape: tuple[int, ...], args: Args) -> int:
+    return (shape[1] - 1) // 2 - 2 * (args.convolutions - 1)
+
+
+def make_encoder(shape: tuple[int, ...], args: Args) -> Net:
+    """The last two layers bound the latent. Its own prediction error can still push it towards a constant."""
+    bound = nn.LayerNorm(args.latent_size), nn.Tanh()
+    if len(shape) == 1:
+        return Net(*mlp(shape[0], args.latent_size, args), *bound)
+    convs = [nn.Conv2d(shape[0], 32, 3, 2), *(nn.Conv2d(32, 32, 3) for _ in range(args.convolutions - 1))]
+    linear = nn.Linear(32 * map_side(shape, args) ** 2, args.latent_size)
+    return Net(*(layer for conv in convs for layer in (conv, nn.ReLU())), nn.Flatten(), linear, *bound, axes=3)
+
+
+def make_decoder(inputs: int, shape: tuple[int, ...], args: Args) -> Net:
+    if len(shape) == 1:
+        return mlp(inputs, shape[0], args)
+    side, convs = map_side(shape, args), [nn.ConvTranspose2d(32, 32, 3) for _ in range(args.convolutions - 1)]
+    convs.append(nn.ConvTranspose2d(32, shape[0], 3, 2, output_padding=1))
+    to_map = nn.Linear(inputs, 32 * side**2), nn.Unflatten(1, (32, side, side))
+    return Net(*to_map, *(layer for conv in convs for layer in (nn.ReLU(), conv)))
+
+
+def each_env(nets: nn.ModuleList, *inputs: Tensor) -> Tensor:
+    return torch.stack([net(*rows) for net, *rows in zip(nets, *inputs, strict=True)])
+
+
+def frozen(module: nn.Module, *inputs: Tensor) -> Tensor:
+    """Its output, with gradients that reach the inputs but not its weights."""
+    return torch.func.functional_call(module, {name: p.detach() for name, p in module.named_parameters()}, inputs)
 
 
 # ---- Environments ----
@@ -256,16 +440,6 @@ def make_envs(args: Args) -> tuple[list[Env], Env]:
 Policy = Callable[[np.ndarray, np.ndarray], np.ndarray]  # obs and state of each env to actions; only experts read state
 
 
-class Batch(NamedTuple):
-    """Each field is [E, B, ...]."""
-
-    obs: Tensor
-    action: Tensor
-    reward: Tensor
-    next_obs: Tensor
-    state: Tensor  # for scoring only
-
-
 def device_of(args: Args) -> torch.device:
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
@@ -302,206 +476,6 @@ class Replay:
         now, reward = (envs, i, t), self.reward[envs, i, t] * self.envs[0].world.reward_scale
         arrays = self.obs[now], self.action[now], reward, self.obs[envs, i, t + 1], self.state[now]
         return Batch(*(floats(torch.from_numpy(array).to(device_of(self.args))) for array in arrays))
-
-
-# ---- Networks ----
-
-
-class Net(nn.Sequential):
-    """Layers that take any leading axes, and several vectors side by side. `axes` is 3 for images."""
-
-    def __init__(self, *layers: nn.Module, axes: int = 1) -> None:
-        super().__init__(*layers)
-        self.axes = axes
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        x = torch.cat(inputs, -1)
-        return super().forward(x.flatten(0, -self.axes - 1)).unflatten(0, x.shape[: -self.axes])
-
-
-def mlp(inputs: int, outputs: int, args: Args) -> Net:
-    hidden = nn.Linear(inputs, args.width), nn.ReLU(), nn.Linear(args.width, args.width), nn.ReLU()
-    return Net(*hidden, nn.Linear(args.width, outputs))
-
-
-def map_side(shape: tuple[int, ...], args: Args) -> int:
-    return (shape[1] - 1) // 2 - 2 * (args.convolutions - 1)
-
-
-def make_encoder(shape: tuple[int, ...], args: Args) -> Net:
-    """The last two layers bound the latent. Its own prediction error can still push it towards a constant."""
-    bound = nn.LayerNorm(args.latent_size), nn.Tanh()
-    if len(shape) == 1:
-        return Net(*mlp(shape[0], args.latent_size, args), *bound)
-    convs = [nn.Conv2d(shape[0], 32, 3, 2), *(nn.Conv2d(32, 32, 3) for _ in range(args.convolutions - 1))]
-    linear = nn.Linear(32 * map_side(shape, args) ** 2, args.latent_size)
-    return Net(*(layer for conv in convs for layer in (conv, nn.ReLU())), nn.Flatten(), linear, *bound, axes=3)
-
-
-def make_decoder(inputs: int, shape: tuple[int, ...], args: Args) -> Net:
-    if len(shape) == 1:
-        return mlp(inputs, shape[0], args)
-    side, convs = map_side(shape, args), [nn.ConvTranspose2d(32, 32, 3) for _ in range(args.convolutions - 1)]
-    convs.append(nn.ConvTranspose2d(32, shape[0], 3, 2, output_padding=1))
-    to_map = nn.Linear(inputs, 32 * side**2), nn.Unflatten(1, (32, side, side))
-    return Net(*to_map, *(layer for conv in convs for layer in (nn.ReLU(), conv)))
-
-
-def each_env(nets: nn.ModuleList, *inputs: Tensor) -> Tensor:
-    return torch.stack([net(*rows) for net, *rows in zip(nets, *inputs, strict=True)])
-
-
-def frozen(module: nn.Module, *inputs: Tensor) -> Tensor:
-    """Its output, with gradients that reach the inputs but not its weights."""
-    return torch.func.functional_call(module, {name: p.detach() for name, p in module.named_parameters()}, inputs)
-
-
-# ---- The methods ----
-
-
-def task_error(guess: Tensor, target: Tensor, args: Args) -> Tensor:
-    """Mean squared error. IRM adds, for each env, the squared slope of that error in a factor of 1 on the guess."""
-    error = guess - target
-    if args.method != "irm":
-        return error.square().mean()
-    return error.square().mean() + args.irm_coef * (2 * guess * error).flatten(1).mean(1).square().mean()
-
-
-class Model(nn.Module):
-    """What the abstraction s must predict: its own next value, the reward, and the next observation."""
-
-    def __init__(self, shape: tuple[int, ...], num_actions: int, num_envs: int, args: Args) -> None:
-        super().__init__()
-        self.args, size, owners = args, args.latent_size, range(num_envs if args.method == "misa" else 0)
-        self.dynamics, self.reward = mlp(size + num_actions, size, args), mlp(size + num_actions, 1, args)
-        self.decoder = make_decoder(size * (2 if owners else 1), shape, args)
-        # MISA gives each env a second latent for whatever else the decoder needs, so that s can leave it out.
-        self.own_encoders = nn.ModuleList(make_encoder(shape, args) for _ in owners)
-        self.own_dynamics = nn.ModuleList(mlp(size + num_actions, size, args) for _ in owners)
-        self.classifier = mlp(size, num_envs, args)
-
-    def loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
-        predicted = [self.dynamics(s, batch.action)]
-        loss = task_error(predicted[0], next_s, self.args)
-        loss += self.args.reward_coef * task_error(self.reward(s, batch.action)[..., 0], batch.reward, self.args)
-        if self.own_encoders:
-            rest = each_env(self.own_encoders, batch.obs)
-            with torch.no_grad():
-                next_rest = each_env(self.own_encoders, batch.next_obs)
-            predicted.append(each_env(self.own_dynamics, rest, batch.action))
-            loss += F.mse_loss(predicted[1], next_rest) + self.adversarial_loss(s)
-        return loss + F.mse_loss(self.decoder(*predicted), batch.next_obs)
-
-    def adversarial_loss(self, s: Tensor) -> Tensor:
-        """The classifier learns which env s came from, while s learns to leave it unsure."""
-        envs = torch.arange(len(s), device=s.device).repeat_interleave(s.shape[1])
-        classifier_loss = F.cross_entropy(self.classifier(s.detach()).flatten(0, 1), envs)
-        log_probs = frozen(self.classifier, s).log_softmax(2)
-        entropy = -(log_probs.exp() * log_probs).sum(2).mean()
-        return classifier_loss - self.args.confusion_coef * entropy
-
-
-class Agent(nn.Module):
-    """The model task, and what the other two share. In those, only MISA trains a model beside the task."""
-
-    def __init__(self, data: Replay, args: Args) -> None:
-        super().__init__()
-        self.args, self.num_actions, shape = args, data.action.shape[3], data.obs.shape[3:]
-        self.encoder = make_encoder(shape, args)
-        with_model = args.method == "misa" or args.task == "model"
-        self.model = Model(shape, self.num_actions, len(data.envs), args) if with_model else None
-
-    def loss(self, batch: Batch) -> Tensor:
-        s = self.encoder(batch.obs)
-        with torch.no_grad():
-            next_s = self.encoder(batch.next_obs)
-        return self.task_loss(s, next_s, batch) + (self.model.loss(s, next_s, batch) if self.model else 0)
-
-    def task_loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
-        return s.new_zeros([])
-
-    def after_update(self) -> None:
-        pass
-
-    def act(self, s: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    @torch.no_grad()
-    def policy(self, obs: np.ndarray, state: np.ndarray) -> np.ndarray:
-        return self.act(self.encoder(floats(torch.from_numpy(obs).to(device_of(self.args))))).cpu().numpy()
-
-
-class Imitator(Agent):
-    def __init__(self, data: Replay, args: Args) -> None:
-        super().__init__(data, args)
-        self.actor = mlp(args.latent_size, self.num_actions, args)
-
-    def act(self, s: Tensor) -> Tensor:
-        return self.actor(s).clamp(-1, 1)
-
-    def task_loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
-        return task_error(self.actor(s), batch.action, self.args)
-
-
-class SAC(Agent):
-    """Soft actor-critic (arXiv 1812.05905). The critics train the encoder, and the actor only reads it."""
-
-    def __init__(self, data: Replay, args: Args) -> None:
-        super().__init__(data, args)
-        self.actor = mlp(args.latent_size, 2 * self.num_actions, args)
-        self.critics = nn.ModuleList(mlp(args.latent_size + self.num_actions, 1, args) for _ in range(2))
-        self.targets = copy.deepcopy(nn.ModuleList([self.encoder, *self.critics])).requires_grad_(False)
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(0.1)))
-
-    def draw(self, s: Tensor) -> tuple[Tensor, Tensor]:
-        """A Gaussian sample squashed by tanh, and its log-density."""
-        mean, spread = self.actor(s).chunk(2, -1)
-        log_std, noise = 3.5 * spread.tanh() - 1.5, torch.randn_like(mean)  # from -5 to 2
-        action = (mean + log_std.exp() * noise).tanh()
-        log_density = -(noise.square() + math.log(2 * math.pi)) / 2 - log_std - (1 - action.square() + 1e-6).log()
-        return action, log_density.sum(-1, keepdim=True)
-
-    def act(self, s: Tensor) -> Tensor:
-        return self.draw(s)[0] if self.training else self.actor(s).chunk(2, -1)[0].tanh()
-
-    def after_update(self) -> None:
-        latest = [*self.encoder.parameters(), *self.critics.parameters()]
-        for target, weight in zip(self.targets.parameters(), latest, strict=True):
-            target.lerp_(weight.detach(), self.args.tau)
-
-    def task_loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
-        temperature, target_entropy = self.log_temperature.exp().detach(), -self.num_actions
-        with torch.no_grad():
-            action, log_density = self.draw(next_s)
-            slow_encoder, *slow_critics = self.targets
-            slow_s = slow_encoder(batch.next_obs)
-            future = torch.minimum(*(critic(slow_s, action) for critic in slow_critics)) - temperature * log_density
-            returns = batch.reward[..., None] + self.args.gamma * future
-        first, second = (task_error(critic(s, batch.action), returns, self.args) for critic in self.critics)
-        action, log_density = self.draw(s.detach())
-        value = torch.minimum(*(frozen(critic, s.detach(), action) for critic in self.critics))
-        actor_loss = (temperature * log_density - value).mean()
-        temperature_loss = self.log_temperature * (-log_density.detach().mean() - target_entropy)
-        return first + second + actor_loss + temperature_loss
-
-
-def learn(data: Replay, args: Args, writer: SummaryWriter, tag: str) -> Agent:
-    """SAC plays one episode in each env before each share of the updates. The other tasks' data is all there."""
-    agent = {"model": Agent, "imitation": Imitator, "sac": SAC}[args.task](data, args).to(device_of(args))
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)
-    for update in tqdm(range(args.updates), tag):
-        while args.task == "sac" and data.count <= update * args.episodes // args.updates:
-            played = data.play(agent.policy if data.count else None)
-            writer.add_scalar(f"charts/{tag}_return", played, data.count * args.max_episode_steps)
-        optimizer.zero_grad()
-        (loss := agent.loss(data.sample(args.batch_size))).backward()
-        optimizer.step()
-        agent.after_update()
-        if update % 50 == 0 or update == args.updates - 1:
-            if not loss.isfinite():
-                raise RunError("the loss turned NaN or infinite; try a lower --learning-rate")
-            writer.add_scalar(f"losses/{tag}", loss.item(), update)
-    return agent.eval()
 
 
 def make_expert(args: Args, writer: SummaryWriter) -> Policy:
@@ -549,10 +523,63 @@ def score(agent: Agent, data: Replay, test: Replay, teacher: Policy | None, args
     }
 
 
-# ---- The run ----
+# ---- The run's folder and the command line ----
 
 FORMAT_VERSION = 1
 LIBRARIES = "torch", "numpy", "gymnasium"  # whose versions a summary records
+
+PENDULUM = {
+    "model": Args(),
+    "imitation": Args(episodes=100, updates=4_000, learning_rate=3e-3, irm_coef=0.01),
+    "sac": Args(updates=6_000, learning_rate=2e-3, irm_coef=0.01),
+}
+PIXELS = Args(episodes=50, max_episode_steps=1_000, updates=100_000, batch_size=128, width=128, latent_size=50)
+CONTROL = {  # near the sizes of the authors' code; they need a GPU
+    "model": replace(PIXELS, view="background"),
+    "imitation": replace(
+        PIXELS, view="camera", episodes=200, max_episode_steps=250, action_repeat=4, latent_size=200, convolutions=6
+    ),
+    "sac": replace(PIXELS, episodes=1_000, updates=10**6, batch_size=1_024, width=1_024, learning_rate=1e-4),
+}
+
+
+class RunError(ValueError):
+    """A problem that the user can fix. `main` reports it in one line."""
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """Parse twice: once to learn which defaults apply, then over those defaults."""
+    args = tyro.cli(Args, args=argv)
+    defaults = PENDULUM[args.task] if args.env_id == "pendulum" else replace(CONTROL[args.task], gamma=0.99, tau=0.0025)
+    args = tyro.cli(Args, args=argv, default=defaults)
+    sizes = dict.fromkeys(["batch_size", "width", "latent_size"], 4096) | {"convolutions": 6}
+    check_ranges(args, sizes | dict.fromkeys(["memory_limit_gb", "reward_coef", "confusion_coef", "irm_coef"], 10**6))
+    if args.latent_size < 3:
+        raise RunError("--latent-size must be at least 3: layer normalisation leaves nothing of fewer units")
+    if args.task == "sac" and args.updates < args.episodes:
+        raise RunError("--updates must be at least --episodes, as SAC learns after each episode")
+    if args.view == "camera" and args.env_id == "pendulum":
+        raise RunError("--view camera needs an --env-id of DeepMind Control")
+    return args
+
+
+def check_ranges(args: Any, limits: dict[str, int]) -> None:
+    """Integers are counts from 1 and the other numbers are fractions, up to any limit of their own."""
+    for name, value in asdict(args).items():
+        flag = "--" + name.replace("_", "-")
+        if type(value) in (int, float):
+            low, high = (int(name != "seed"), 10**9) if type(value) is int else (0, 1)
+            if not low <= value <= (high := limits.get(name, high)):  # NaN fails this too
+                raise RunError(f"{flag} must be from {low} to {high:,}, not {value}")
+        elif value == "":
+            raise RunError(f"{flag} is empty")
+
+
+def optional(module: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RunError(f"this environment needs {package}: pip install {package} ({error})") from error
 
 
 def new_run_folder(args: Args) -> Path:
@@ -577,29 +604,6 @@ def write_summary(folder: Path, args: Args, start: float, device: str, results: 
 def check_memory(env: Env, episodes: int, args: Args) -> None:
     if (needed := episodes * args.max_episode_steps * (env.reset().nbytes + 200) / 1e9) > args.memory_limit_gb:
         raise RunError(f"these sizes need about {needed:,.1f} GB, over --memory-limit-gb {args.memory_limit_gb:g}")
-
-
-def train(envs: list[Env], held_out: Env, args: Args) -> None:
-    start = time.perf_counter()
-    check_memory(envs[0], len(envs) * args.episodes + 2 * (len(envs) + 1) * args.test_episodes, args)
-    torch.manual_seed(args.seed)
-    torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
-    data, room = Replay(envs, args.episodes, args), 2 * args.test_episodes
-    tests = {"train": Replay(envs, room, args), "held_out": Replay([held_out], room, args)}
-    folder = new_run_folder(args)
-    with SummaryWriter(str(folder)) as writer:
-        teacher = make_expert(args, writer) if args.task == "imitation" else None
-        if args.task != "sac":
-            for _ in tqdm(range(args.episodes), "playing", leave=False):
-                data.play(teacher)
-        agent = learn(data, args, writer, args.task)
-    torch.save({name: tensor.cpu() for name, tensor in agent.state_dict().items()}, folder / "agent.pt")
-    results: dict[str, float] = {}
-    for split, test in tests.items():
-        scores = score(agent, data, test, teacher, args)
-        print(f"{split}:", ", ".join(f"{name} {value:.4g}" for name, value in scores.items()))
-        results |= {f"{split}/{name}": value for name, value in scores.items()}
-    write_summary(folder, args, start, device_of(args).type, results | {"final_return": results.get("held_out/return")})
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -32,8 +32,6 @@ import tyro
 from matplotlib.figure import Figure
 from scipy import stats
 
-# ---- Flags ----
-
 
 @dataclass
 class Args:
@@ -44,53 +42,6 @@ class Args:
     episodes: int = 100  # in each environment
     episode_steps: int = 10  # in each of them
     alpha: float = 0.05  # the chance of a wrong answer that we accept
-
-
-class RunError(ValueError):
-    """A problem that the user can fix. `main` reports it in one line."""
-
-
-def parse_args(argv: list[str] | None = None) -> Args:
-    args = tyro.cli(Args, args=argv)
-    check_ranges(args, {"episodes": 10_000, "episode_steps": 100})
-    if args.episodes * args.episode_steps < 5:
-        raise RunError("--episodes times --episode-steps must be at least 5, to compare variances")
-    return args
-
-
-def check_ranges(args: Any, limits: dict[str, int]) -> None:
-    """Integers are counts from 1 and the other numbers are fractions, up to any limit of their own."""
-    for name, value in asdict(args).items():
-        flag = "--" + name.replace("_", "-")
-        if type(value) in (int, float):
-            low, high = (int(name != "seed"), 10**9) if type(value) is int else (0, 1)
-            if not low <= value <= (high := limits.get(name, high)):  # NaN fails this too
-                raise RunError(f"{flag} must be from {low} to {high:,}, not {value}")
-        elif value == "":
-            raise RunError(f"{flag} is empty")
-
-
-# ---- Environments ----
-
-NAMES = ["x1", "x2", "x3"]
-FAMILIES = {  # x' = dynamics @ x + noise, and reward = weights @ x + noise. x3 only follows x2.
-    "parents": (np.array([[1, 0, 0], [0, 1, 0], [0, 1, 0]]), np.array([1, 1, 0])),
-    "chain": (np.array([[1, 0, 0], [1, 0, 0], [0, 1, 0]]), np.array([0, 1, 0])),
-}
-
-
-def simulate(args: Args, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """x [E, N, D], next x [E, N, D] and reward [E, N].
-
-    ICP finds a cause only if leaving it out shows. So environment i starts with 3 added to variable i, and the last
-    one also adds 3 to the noise of x3.
-    """
-    (dynamics, weights), shift = FAMILIES[args.env_id], 3 * np.eye(3)[:, None]
-    states = [rng.standard_normal((3, args.episodes, 3)) + shift]
-    for _ in range(args.episode_steps):
-        states.append(states[-1] @ dynamics.T + rng.standard_normal(states[0].shape) + shift * [0, 0, 1])
-    x, next_x = np.concatenate(states[:-1], 1), np.concatenate(states[1:], 1)
-    return x, next_x, x @ weights + rng.standard_normal(x.shape[:2])
 
 
 # ---- The method ----
@@ -137,6 +88,29 @@ def reward_ancestors(x: np.ndarray, next_x: np.ndarray, reward: np.ndarray, alph
     return sorted(found)
 
 
+# ---- Its test ----
+
+NAMES = ["x1", "x2", "x3"]
+FAMILIES = {  # x' = dynamics @ x + noise, and reward = weights @ x + noise. x3 only follows x2.
+    "parents": (np.array([[1, 0, 0], [0, 1, 0], [0, 1, 0]]), np.array([1, 1, 0])),
+    "chain": (np.array([[1, 0, 0], [1, 0, 0], [0, 1, 0]]), np.array([0, 1, 0])),
+}
+
+
+def simulate(args: Args, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """x [E, N, D], next x [E, N, D] and reward [E, N].
+
+    ICP finds a cause only if leaving it out shows. So environment i starts with 3 added to variable i, and the last
+    one also adds 3 to the noise of x3.
+    """
+    (dynamics, weights), shift = FAMILIES[args.env_id], 3 * np.eye(3)[:, None]
+    states = [rng.standard_normal((3, args.episodes, 3)) + shift]
+    for _ in range(args.episode_steps):
+        states.append(states[-1] @ dynamics.T + rng.standard_normal(states[0].shape) + shift * [0, 0, 1])
+    x, next_x = np.concatenate(states[:-1], 1), np.concatenate(states[1:], 1)
+    return x, next_x, x @ weights + rng.standard_normal(x.shape[:2])
+
+
 def errors_under_intervention(
     x: np.ndarray, reward: np.ndarray, subset: Sequence[int], test: tuple[np.ndarray, ...], values: np.ndarray
 ) -> np.ndarray:
@@ -146,10 +120,49 @@ def errors_under_intervention(
     return np.array([np.mean((errors + weights[2] * value) ** 2) for value in values])
 
 
-# ---- The run ----
+def run(args: Args) -> None:
+    start, folder, rng = time.perf_counter(), new_run_folder(args), np.random.default_rng(args.seed)
+    x, next_x, reward = simulate(args, rng)
+    found = reward_ancestors(x, next_x, reward, args.alpha)
+    names = None if found is None else [NAMES[variable] for variable in found]
+    print("No set of variables is invariant: the model is violated" if names is None else f"Variables kept: {names}")
+
+    test, values = simulate(args, rng), np.linspace(0, 200, 41)
+    subsets = {"all_variables": [0, 1, 2]} | ({} if found is None else {"misa": found})
+    errors = {name: errors_under_intervention(x, reward, subset, test, values) for name, subset in subsets.items()}
+    draw(values, errors, folder / "intervention.png")
+    results = {"variables": names} | {f"error_at_200/{name}": curve[-1] for name, curve in errors.items()}
+    write_summary(folder, args, start, "cpu", results)
+
+
+# ======== Appendix: the run's folder and the command line ========
 
 FORMAT_VERSION = 1
 LIBRARIES = "numpy", "scipy"  # whose versions a summary records
+
+
+class RunError(ValueError):
+    """A problem that the user can fix. `main` reports it in one line."""
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    args = tyro.cli(Args, args=argv)
+    check_ranges(args, {"episodes": 10_000, "episode_steps": 100})
+    if args.episodes * args.episode_steps < 5:
+        raise RunError("--episodes times --episode-steps must be at least 5, to compare variances")
+    return args
+
+
+def check_ranges(args: Any, limits: dict[str, int]) -> None:
+    """Integers are counts from 1 and the other numbers are fractions, up to any limit of their own."""
+    for name, value in asdict(args).items():
+        flag = "--" + name.replace("_", "-")
+        if type(value) in (int, float):
+            low, high = (int(name != "seed"), 10**9) if type(value) is int else (0, 1)
+            if not low <= value <= (high := limits.get(name, high)):  # NaN fails this too
+                raise RunError(f"{flag} must be from {low} to {high:,}, not {value}")
+        elif value == "":
+            raise RunError(f"{flag} is empty")
 
 
 def new_run_folder(args: Args) -> Path:
@@ -179,21 +192,6 @@ def draw(values: np.ndarray, errors: dict[str, np.ndarray], path: Path) -> None:
     axes.set_ylim(bottom=0)
     axes.legend()
     figure.savefig(path, dpi=110)
-
-
-def run(args: Args) -> None:
-    start, folder, rng = time.perf_counter(), new_run_folder(args), np.random.default_rng(args.seed)
-    x, next_x, reward = simulate(args, rng)
-    found = reward_ancestors(x, next_x, reward, args.alpha)
-    names = None if found is None else [NAMES[variable] for variable in found]
-    print("No set of variables is invariant: the model is violated" if names is None else f"Variables kept: {names}")
-
-    test, values = simulate(args, rng), np.linspace(0, 200, 41)
-    subsets = {"all_variables": [0, 1, 2]} | ({} if found is None else {"misa": found})
-    errors = {name: errors_under_intervention(x, reward, subset, test, values) for name, subset in subsets.items()}
-    draw(values, errors, folder / "intervention.png")
-    results = {"variables": names} | {f"error_at_200/{name}": curve[-1] for name, curve in errors.items()}
-    write_summary(folder, args, start, "cpu", results)
 
 
 def main(argv: list[str] | None = None) -> None:

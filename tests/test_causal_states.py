@@ -94,6 +94,16 @@ def test_discrete_states_solve_the_process_without_the_truth(tmp_path):
     assert (tmp_path / "machine.png").exists()
 
 
+def test_only_the_true_state_baselines_see_the_truth(tmp_path, monkeypatch):
+    def peeks(see, episodes, *_):
+        batch = cs.pad(episodes)
+        return float(not torch.equal(see(batch, None)[0], see(batch._replace(truth=~batch.truth), None)[0]))
+
+    monkeypatch.setattr(cs, "train_agent", peeks)
+    summary = run(tmp_path, f"{TINY} --baselines")
+    assert [name for name in summary if "return" in name and summary[name]] == ["return/dqn/true", "return/table/true"]
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "flags, agents",

@@ -94,6 +94,23 @@ def test_classifier_and_abstraction_each_get_only_their_own_gradient():
     torch.testing.assert_close(actual, expected)
 
 
+def test_the_adversarial_loss_is_added_to_the_models():
+    agent, batch = agent_and_batch("")
+    agent.model.adversarial_loss = lambda s: 0
+    without = agent.loss(batch).item()
+    agent.model.adversarial_loss = lambda s: 5
+    assert agent.loss(batch).item() == pytest.approx(without + 5)
+
+
+def test_held_out_scores_are_from_an_environment_that_training_never_saw(tmp_path, monkeypatch):
+    def score(agent, data, test, *_):
+        return {"shared": len({env.index for env in data.envs} & {env.index for env in test.envs})}
+
+    monkeypatch.setattr(misa, "score", score)
+    summary = run(misa, tmp_path, TINY)
+    assert (summary["train/shared"], summary["held_out/shared"]) == (3, 0)
+
+
 def test_the_full_objective_trains_every_part():
     agent, batch = agent_and_batch("--task sac")
     agent.loss(batch).backward()
@@ -147,7 +164,9 @@ def test_deepmind_control_runs(task, env_id, tmp_path):
         pytest.skip("MuJoCo needs OSMesa to draw here")
     command = [sys.executable, misa.__file__, "--task", task, "--env-id", env_id, *TINY.split(), "--run-dir", tmp_path]
     subprocess.run(command, check=True, env=os.environ | ({} if task == "sac" else {"MUJOCO_GL": "osmesa"}))
-    assert json.loads((tmp_path / "summary.json").read_text())["final_return"] >= 0
+    weights = torch.load(tmp_path / "agent.pt")
+    assert weights["encoder.0.weight"].shape[1] == (5 + 2 if task == "sac" else 9)  # state and distractor, or 3 images
+    assert len(weights["actor.4.bias"]) == (2 * 1 if task == "sac" else 6)  # mean and spread of 1 motor, or 6 motors
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("dm_control"), reason="dm-control is an optional extra")
