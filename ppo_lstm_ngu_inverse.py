@@ -14,7 +14,6 @@ action from two frames, and the bonus looks at what it keeps of a frame.
 
 Read in order: the flags, the embedding, the bonus, the agent, PPO (arXiv 1707.06347) and `train`. The appendix after
 that can be skipped: it has layers, the thesis's large networks, environments, saved runs and the command line.
-
 Equations and algorithms are those of the thesis: Mohamed, "Motivating Reinforcement Learning Agents to Control their
 Environment", University of Tartu. "Ours" marks what is not in it; `--preset thesis` turns all of that off.
 Shapes: N envs, T steps of a rollout, B any batch, R kinds of reward. A frame is [H, W, 3] bytes.
@@ -988,8 +987,12 @@ class TensorEnvs(contextlib.ExitStack):
         avatar = info.get("avatar", np.zeros((len(obs), 3), int))
         if avatar.shape[1:] != (3,) or avatar.dtype.kind != "i" or (avatar % [*obs.shape[1:3], 4] != avatar).any():
             raise RunError('info["avatar"] must be three integers: a row and a column of the frame, and 0 to 3 turns')
-        self.obs, self.avatar = (torch.tensor(x, device=self.device) for x in (obs, avatar))
+        self.obs, self.avatar = self.tensors(obs, avatar)
         return avatar
+
+    def tensors(self, *arrays: np.ndarray) -> list[Tensor]:
+        """Copies on the device. A step waits for a GPU only once, for its actions."""
+        return [torch.tensor(x).to(self.device, non_blocking=True) for x in arrays]
 
     def step(self, action: Tensor) -> list[Tensor]:
         """next_obs, next_avatar, reward, terminated and done, as in `Rollout`."""
@@ -1001,7 +1004,7 @@ class TensorEnvs(contextlib.ExitStack):
             obs[env] = info["final_obs"][env]
             avatar[env] = info["final_info"].get("avatar", avatar)[env]
             self.episodes.append((env, float(info["episode"]["r"][env]), info["episode"]["l"][env]))
-        return [torch.as_tensor(x, device=self.device) for x in (obs, avatar, np.float32(reward), terminated, done)]
+        return self.tensors(obs, avatar, np.float32(reward), terminated, done)
 
     def take_episodes(self) -> list[Episode]:
         episodes, self.episodes = self.episodes, []
@@ -1294,8 +1297,6 @@ def set_up(args: Args, num_rewards: int) -> tuple[Agent, tuple[int, ...], int, t
         torch.ones(1, device=device).item()
     if not is_large(shape) and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # on small networks, more threads only wait for each other
-    torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
-    torch.empty(30 << 20, dtype=torch.uint8)  # once glibc has freed a block this big, it reuses smaller ones' pages
     encoder = LargeEncoder() if is_large(shape) else Encoder(shape, args.view_radius if "avatar" in info else None)
     return Agent(encoder, num_actions, num_rewards).to(device), shape, num_actions, device
 

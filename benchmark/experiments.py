@@ -2,7 +2,7 @@
 
 import itertools
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 SCRIPTS = CEN, INVERSE, PLAIN = "ppo_lstm_ngu_cen", "ppo_lstm_ngu_inverse", "ppo_lstm"
 OFFLINE, CAUSAL, LINEAR, MISA = "cen_offline", "causal_states", "misa_linear", "misa"
@@ -10,6 +10,7 @@ RAW = "raw_difference"
 AGENTS = {CEN: "CEN", INVERSE: "inverse model", RAW: "raw difference", PLAIN: "no bonus"}
 FIVE, THREE = (1, 2, 3, 4, 5), (1, 2, 3)
 LATER = (31, 32, 33, 34, 35)  # for Clusters, whose values were chosen with results of earlier seeds in view
+Suite = Literal["main", "baselines", "harder", "unseen", "ablations", "distractors", "claims", "offline", "related"]
 
 
 class Experiment(NamedTuple):
@@ -38,6 +39,9 @@ FORKS = {
             "metrics = self.train_embedding(self.args.embedding_updates + warm_up)": "metrics = {}",
         }
     ),
+    "thesis_cen": Fork("--embed latent --lifelong-power 0"),
+    "thesis_inverse": Fork("--lifelong-power 0", script=INVERSE),
+    "inverse_alone": Fork("--num-fingerprints 1", script=INVERSE),
     "no_memory": Fork(edits={"[features[..., : self.encoder.SKIP], output]": "[features, 0 * output]"}),
     "latent": Fork("--embed latent"),
     "no_multiplier": Fork("--lifelong-power 0"),
@@ -72,18 +76,22 @@ def length(steps: float) -> str:
 
 
 DOORKEY, CORRIDOR = "MiniGrid-DoorKey-16x16-v0", "MiniGrid-KeyCorridorS3R3-v0"
-MAZE, ROOMS, MEMORY = "MiniGrid-ObstructedMaze-1Dlh-v0", "MiniGrid-MultiRoom-N6-v0", "MiniGrid-MemoryS7-v0"
 TASKS = {  # each one's env, flags and figure
     "clusters": ("clusters", "", "clusters"),
     "doorkey-16x16": (DOORKEY, length(3e5), "minigrid"),
     "key-corridor": (CORRIDOR, length(3e5), "minigrid"),
-    "obstructed-maze": (MAZE, length(3e5), "minigrid"),
-    "multi-room": (ROOMS, length(4e5), "minigrid"),
+    "obstructed-maze": ("MiniGrid-ObstructedMaze-1Dlh-v0", length(3e5), "minigrid"),
+    "multi-room": ("MiniGrid-MultiRoom-N6-v0", length(4e5), "minigrid"),
     "doorkey": ("doorkey", length(5e5), "minigrid"),
-    "memory": (MEMORY, f"--first-person {length(8e5)}", "minigrid"),
     "cartpole": ("CartPole-v1", length(2e5), ""),
-    "doorkey-thesis": ("doorkey-thesis", length(3e5), "minigrid"),
-    "empty": ("empty", length(4e5), ""),
+    "doorkey-16x16-first-person": (DOORKEY, f"--first-person {length(3e5)}", ""),
+    "key-corridor-first-person": (CORRIDOR, f"--first-person {length(3e5)}", ""),
+    "memory-s7": ("MiniGrid-MemoryS7-v0", f"--first-person {length(5e5)}", ""),
+    "key-corridor-s6": ("MiniGrid-KeyCorridorS6R3-v0", length(3e6), "harder"),
+    "obstructed-maze-2d": ("MiniGrid-ObstructedMaze-2Dlh-v0", length(3e6), "harder"),
+    "doorkey-thesis": ("doorkey-thesis", length(3e5), ""),
+    "doorkey-thesis-6m": ("doorkey-thesis", length(6e6), ""),
+    "empty": ("empty", length(2e6), ""),
 }
 
 
@@ -92,15 +100,20 @@ def on_task(suite: str, name: str, scripts: tuple[str, ...], seeds: tuple[int, .
     return Experiment(suite, name, env, scripts, seeds, flags, figure)
 
 
+OTHER_GRIDS = "key-corridor", "obstructed-maze", "multi-room", "doorkey"
 EXPERIMENTS = [
     on_task("main", "clusters", (CEN,), LATER),
-    *(on_task("main", name, (CEN,), FIVE) for name in list(TASKS)[1:6]),
+    *(on_task("main", name, (CEN,), FIVE) for name in ("doorkey-16x16", *OTHER_GRIDS)),
     on_task("main", "cartpole", (CEN,), THREE),
     on_task("main", "doorkey-16x16", (INVERSE, RAW, PLAIN), THREE),
-    on_task("baselines", "clusters", (INVERSE, RAW, PLAIN), LATER[:3]),
-    on_task("baselines", "memory", (CEN, "no_memory"), THREE),
-    *(on_task("baselines", name, (INVERSE, PLAIN), THREE) for name in list(TASKS)[2:6]),
-    *(on_task("baselines", name, SCRIPTS, THREE) for name in ("doorkey-thesis", "empty")),
+    *(on_task("baselines", name, (INVERSE, PLAIN), THREE) for name in OTHER_GRIDS),
+    *(on_task("harder", f"{name}-first-person", (CEN,), THREE) for name in ("doorkey-16x16", "key-corridor")),
+    on_task("harder", "memory-s7", (CEN, "no_memory"), THREE),
+    *(on_task("harder", name, (CEN,), (1,)) for name in ("key-corridor-s6", "obstructed-maze-2d")),
+    on_task("claims", "doorkey-thesis", SCRIPTS, THREE),
+    on_task("claims", "doorkey-thesis-6m", (PLAIN,), (1,)),
+    on_task("claims", "empty", SCRIPTS, (1,)),
+    Experiment("claims", "clusters-1m", "clusters", ("thesis_cen", "thesis_inverse"), LATER, length(1e6)),
 ]
 
 # These were chosen before any tuning, and never used in it.
@@ -109,16 +122,27 @@ UNSEEN = (
 )
 EXPERIMENTS += [Experiment("unseen", env, env, (CEN, PLAIN), THREE, length(3e5), "unseen") for env in UNSEEN.split()]
 
-ABLATIONS = tuple(name for name in FORKS if name not in (RAW, "no_memory"))
-for name, env in {"doorkey-16x16": DOORKEY, "key-corridor": CORRIDOR}.items():
-    EXPERIMENTS.append(Experiment("ablations", f"ablate-{name}", env, ABLATIONS, THREE, length(3e5)))
-for name, env, seeds, flags in [
-    ("doorkey-16x16", DOORKEY, THREE, length(4e5)),
-    ("clusters", "clusters", LATER, ""),
+# Each part is taken away where it has a job to do.
+OF_THE_BONUS = "latent", "no_multiplier", "no_when", "cap_20", "long_bonus"
+OF_THE_POLICY = "no_barrier", "no_turning", "no_carrying", "no_shades", "no_counts", "full_whole", "no_reward_scale"
+for name, env, forks, flags in [
+    ("doorkey-16x16", DOORKEY, OF_THE_BONUS + OF_THE_POLICY, length(3e5)),
+    ("key-corridor", CORRIDOR, (*OF_THE_BONUS, *OF_THE_POLICY, "rewards_x100", "rewards_div100"), length(3e5)),
+    ("disco", DOORKEY, ("own_actions", "no_warm_up"), f"--distractor disco {length(4e5)}"),
 ]:
-    for kind in ("disco", "spiders", "tv"):
+    EXPERIMENTS.append(Experiment("ablations", f"ablate-{name}", env, forks, THREE, flags))
+
+# Clusters' own multiplier is slow and sure. In a fifth of the steps, the general one did better on the tuning seeds.
+SHORT = f"--num-fingerprints 3 {length(1e6)}"
+for name, env, kinds, scripts, seeds, flags in [
+    ("doorkey-16x16", DOORKEY, "disco spiders tv", (CEN, INVERSE, RAW, PLAIN), THREE, length(4e5)),
+    ("doorkey-16x16", DOORKEY, "disco", ("inverse_alone",), THREE, length(4e5)),
+    ("clusters", "clusters", "none disco spiders tv", (CEN, INVERSE, RAW), LATER, SHORT),
+    ("clusters", "clusters", "none disco spiders tv", (PLAIN,), LATER, length(1e6)),
+]:
+    for kind in kinds.split():
         both = f"--distractor {kind} {flags}"
-        EXPERIMENTS.append(Experiment("distractors", f"{name}-{kind}", env, tuple(AGENTS), seeds, both, "distractors"))
+        EXPERIMENTS.append(Experiment("distractors", f"{name}-{kind}", env, scripts, seeds, both, "distractors"))
 FILMED = {"clusters": "agent.gif", "doorkey-16x16-disco": "disco.gif"}
 
 GRIDS = "spiders", "clusters", "lights"

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 import filelock
 import torch
 import tyro
-from experiments import EXPERIMENTS, FORKS, OFFLINE, SCRIPTS, THREE, Experiment, fork_text, quick_flags
+from experiments import EXPERIMENTS, FORKS, OFFLINE, SCRIPTS, THREE, Experiment, Suite, fork_text, quick_flags
 from folders import HERE, find_script, finished, load_script, read_summary
 
 
@@ -24,7 +24,7 @@ from folders import HERE, find_script, finished, load_script, read_summary
 class Args:
     """Flags after a lone -- go to every run."""
 
-    suite: Literal["main", "baselines", "unseen", "ablations", "distractors", "offline", "related"] = "main"
+    suite: Suite = "main"
     scripts: tuple[str, ...] = ()  # only these scripts of the suite; or your own, by name or path
     envs: tuple[str, ...] = ()  # only the suite's experiments on these environments; or your own
     experiments: tuple[str, ...] = ()  # only the experiments of these names; see benchmark/experiments.py

@@ -27,17 +27,10 @@ def lstm_loop(lstm: Any, inputs: torch.Tensor, state: torch.Tensor, done: torch.
     return torch.cat(outputs, 1)
 
 
-def no_spare_block(module: Any) -> None:
-    empty = torch.empty
-    module.torch.empty = lambda *size, **options: empty(*((0,) if size == (30 << 20,) else size), **options)
-
-
 TRICKS = {  # how to turn off each trick for speed
     "bfloat16": lambda module: setattr(module, "BFLOAT16", False),
     "run_lstm_with_resets": lambda module: setattr(module, "run_lstm_with_resets", lstm_loop),
     "in_chunks": lambda module: setattr(module, "in_chunks", lambda network, *inputs: network(*inputs)),
-    "set_flush_denormal": lambda module: setattr(torch, "set_flush_denormal", bool),
-    "the spare block": no_spare_block,
 }
 
 

@@ -67,8 +67,8 @@ def test_every_script_runs_on_every_env_that_is_asked_for():
     def pairs(**given):
         return {(e.name, script, e.flags) for e in runner.choose(runner.Args(**given)) for script in e.scripts}
 
-    short = "--total-timesteps 400000"
-    assert pairs(suite="baselines", scripts=("mine.py", "ppo_lstm"), envs=("empty", "a:B-v0")) == {
+    short = "--total-timesteps 2000000"
+    assert pairs(suite="claims", scripts=("mine.py", "ppo_lstm"), envs=("empty", "a:B-v0")) == {
         (name, script, flags) for name, flags in [("empty", short), ("a-B-v0", "")] for script in ("mine", "ppo_lstm")
     }
     assert pairs(scripts=("mine",)) == {("clusters", "mine", "")}
@@ -93,7 +93,7 @@ def test_sbatch_options_reach_the_runs_alone(tmp_path):
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SBATCH_GRES": "gpu:1"}
     benchmark(
         tmp_path,
-        "--suite baselines --experiments memory --slurm '--sbatch=--cpus-per-task=4' -- --gamma 0.5",
+        "--suite harder --experiments memory-s7 --slurm '--sbatch=--cpus-per-task=4' -- --gamma 0.5",
         **variables,
     )
     array, last = (tmp_path / "calls").read_text().splitlines()
