@@ -43,6 +43,15 @@ FORKS = {
     "thesis_inverse": Fork("--lifelong-power 0", script=INVERSE),
     "inverse_alone": Fork("--num-fingerprints 1", script=INVERSE),
     "no_memory": Fork(edits={"[features[..., : self.encoder.SKIP], output]": "[features, 0 * output]"}),
+    "frame_memory": Fork(
+        "--bonus-gamma 0.9",
+        {
+            "return fingerprints(obs, next_obs, mask, self.args.embedding_size)": """size = self.args.embedding_size
+        codes = fingerprints(obs, next_obs, mask, size)
+        codes[:, 0] = random_code(next_obs.flatten(1) / 255, size)  # the whole next frame, in place of `where`
+        return codes"""
+        },
+    ),
     "latent": Fork("--embed latent"),
     "no_multiplier": Fork("--lifelong-power 0"),
     "no_when": Fork("--num-fingerprints 2"),
@@ -87,8 +96,8 @@ TASKS = {  # each one's env, flags and figure
     "doorkey-16x16-first-person": (DOORKEY, f"--first-person {length(3e5)}", ""),
     "key-corridor-first-person": (CORRIDOR, f"--first-person {length(3e5)}", ""),
     "memory-s7": ("MiniGrid-MemoryS7-v0", f"--first-person {length(5e5)}", ""),
-    "key-corridor-s6": ("MiniGrid-KeyCorridorS6R3-v0", length(3e6), "harder"),
-    "obstructed-maze-2d": ("MiniGrid-ObstructedMaze-2Dlh-v0", length(3e6), "harder"),
+    "key-corridor-s6": ("MiniGrid-KeyCorridorS6R3-v0", length(2e6), ""),
+    "obstructed-maze-2d": ("MiniGrid-ObstructedMaze-2Dlh-v0", length(2e6), ""),
     "doorkey-thesis": ("doorkey-thesis", length(3e5), ""),
     "doorkey-thesis-6m": ("doorkey-thesis", length(6e6), ""),
     "empty": ("empty", length(2e6), ""),
@@ -107,7 +116,8 @@ EXPERIMENTS = [
     on_task("main", "cartpole", (CEN,), THREE),
     on_task("main", "doorkey-16x16", (INVERSE, RAW, PLAIN), THREE),
     *(on_task("baselines", name, (INVERSE, PLAIN), THREE) for name in OTHER_GRIDS),
-    *(on_task("harder", f"{name}-first-person", (CEN,), THREE) for name in ("doorkey-16x16", "key-corridor")),
+    on_task("harder", "doorkey-16x16-first-person", (CEN,), THREE),
+    on_task("harder", "key-corridor-first-person", (CEN, "frame_memory"), THREE),
     on_task("harder", "memory-s7", (CEN, "no_memory"), THREE),
     *(on_task("harder", name, (CEN,), (1,)) for name in ("key-corridor-s6", "obstructed-maze-2d")),
     on_task("claims", "doorkey-thesis", SCRIPTS, THREE),
@@ -126,7 +136,7 @@ EXPERIMENTS += [Experiment("unseen", env, env, (CEN, PLAIN), THREE, length(3e5),
 OF_THE_BONUS = "latent", "no_multiplier", "no_when", "cap_20", "long_bonus"
 OF_THE_POLICY = "no_barrier", "no_turning", "no_carrying", "no_shades", "no_counts", "full_whole", "no_reward_scale"
 for name, env, forks, flags in [
-    ("doorkey-16x16", DOORKEY, OF_THE_BONUS + OF_THE_POLICY, length(3e5)),
+    ("doorkey-16x16", DOORKEY, OF_THE_BONUS, length(3e5)),
     ("key-corridor", CORRIDOR, (*OF_THE_BONUS, *OF_THE_POLICY, "rewards_x100", "rewards_div100"), length(3e5)),
     ("disco", DOORKEY, ("own_actions", "no_warm_up"), f"--distractor disco {length(4e5)}"),
 ]:

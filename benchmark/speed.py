@@ -25,6 +25,7 @@ PEERS = {
     "pseudo_counts": ["rllte-core==1.0.1", "pynvml==11.5.0", "termcolor"],
 }
 CEN = "ppo_lstm_ngu_cen"
+RELEASE = "e0b8bd6"  # the commit of version 0.2.0
 
 
 def peer_python(peer: str) -> str:
@@ -37,6 +38,13 @@ def peer_python(peer: str) -> str:
         subprocess.check_call([python, "-m", "pip", "install", "-q", "--no-deps", *PEERS[peer]])
         borrowed.write_text("\n".join(site.getsitepackages()))
     return python
+
+
+def released_script() -> Path:
+    path = Path("runs/peers/released.py")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(subprocess.check_output(["git", "show", f"{RELEASE}:{CEN}.py"], cwd=HERE))
+    return path
 
 
 @functools.cache
@@ -56,6 +64,9 @@ def against_peers(threads: int) -> pd.DataFrame:
         "bonus, episodes of 500": (("episodic_bonus", 500), ("pseudo_counts", 500)),
         "bonus, episodes of 2,500": (("episodic_bonus", 2500), ("pseudo_counts", 2500)),
     }
+    for env in ("clusters", "MiniGrid-DoorKey-16x16-v0"):
+        work = 80, f"--env-id {env}"
+        cases[f"CEN on {env}, beside 0.2.0"] = ("script", CEN, *work), ("script", released_script(), *work)
     rows = []
     for name, (our_work, their_work) in cases.items():
         ours, theirs = measure(threads, *our_work), measure(threads, *their_work)
@@ -71,14 +82,13 @@ def alone(threads: int, cases: Sequence[tuple]) -> pd.DataFrame:
 
 
 SCRIPTS = [
-    *((script, 40, "--env-id clusters") for script in (CEN, "ppo_lstm_ngu_inverse", "ppo_lstm")),
-    (CEN, 20, "--env-id MiniGrid-DoorKey-16x16-v0"),
+    *((script, 40, "--env-id clusters") for script in ("ppo_lstm_ngu_inverse", "ppo_lstm")),
     (CEN, 15, "--env-id MiniGrid-MultiRoom-N6-v0"),
     (CEN, 15, "--env-id GDY-Sokoban-v0"),
     (CEN, 15, "--env-id CartPole-v1"),
     (CEN, 1, "--env-id ALE/Pong-v5"),
 ]
-TRICKS = ["bfloat16", "run_lstm_with_resets", "in_chunks", "set_flush_denormal", "the spare block"]
+TRICKS = ["bfloat16", "run_lstm_with_resets", "in_chunks"]
 WITHOUT = [(CEN, 20, "--env-id doorkey", *trick) for trick in [(), *zip(TRICKS)]]
 GPU = [(CEN, 20, "--num-envs 4096"), ("ppo_lstm", 10, "--env-id ALE/Pong-v5"), (CEN, 5, "--preset thesis")]
 

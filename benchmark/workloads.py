@@ -1,6 +1,5 @@
 """The pieces of work that speed.py times. Each runs in its own process and prints one line of JSON."""
 
-import importlib
 import json
 import resource
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 import torch
+from folders import find_script, load_script
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import ppo_lstm_ngu_cen as cen
@@ -36,11 +36,12 @@ TRICKS = {  # how to turn off each trick for speed
 
 def script(name: str, rollouts: str, flags: str, without: str = "") -> float:
     """One of our scripts through its command line: a first rollout, which does not count, and `rollouts` more."""
-    module: Any = importlib.import_module(name)
+    module = load_script(find_script(name) or Path(name))
     if without in TRICKS:
         TRICKS[without](module)
     module.evaluate = lambda *_: []  # not part of the rate
     args = module.parse_args(flags.split())
+    flags += " --warm-up-updates 0" * hasattr(args, "warm_up_updates")  # a pause that comes once is not a rate
     steps = (int(rollouts) + 1) * args.num_envs * args.num_steps
     with tempfile.TemporaryDirectory() as folder:
         module.main([*flags.split(), "--total-timesteps", str(steps), "--run-dir", folder])
