@@ -132,12 +132,12 @@ UNSEEN = (
 )
 EXPERIMENTS += [Experiment("unseen", env, env, (CEN, PLAIN), THREE, length(3e5), "unseen") for env in UNSEEN.split()]
 
-# Each part is taken away where it has a job to do.
-OF_THE_BONUS = "latent", "no_multiplier", "no_when", "cap_20", "long_bonus"
-OF_THE_POLICY = "no_barrier", "no_turning", "no_carrying", "no_shades", "no_counts", "full_whole", "no_reward_scale"
+OF_THE_BONUS = "latent", "no_multiplier", "cap_20"
+OF_THE_POLICY = "no_barrier", "no_turning", "no_carrying", "no_shades", "no_counts", "full_whole"
+OF_THE_REWARDS = "no_reward_scale", "rewards_x100", "rewards_div100"
 for name, env, forks, flags in [
     ("doorkey-16x16", DOORKEY, OF_THE_BONUS, length(3e5)),
-    ("key-corridor", CORRIDOR, (*OF_THE_BONUS, *OF_THE_POLICY, "rewards_x100", "rewards_div100"), length(3e5)),
+    ("key-corridor", CORRIDOR, (*OF_THE_BONUS, "no_when", "long_bonus", *OF_THE_POLICY, *OF_THE_REWARDS), length(3e5)),
     ("disco", DOORKEY, ("own_actions", "no_warm_up"), f"--distractor disco {length(4e5)}"),
 ]:
     EXPERIMENTS.append(Experiment("ablations", f"ablate-{name}", env, forks, THREE, flags))

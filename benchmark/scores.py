@@ -11,7 +11,8 @@ from experiments import EXPERIMENTS, PICTURES
 from folders import read_summary, seed_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-CURVES = ["effect_r2", "pixel_f1", "plain_f1"]
+CURVES = ["effect_r2", "pixel_f1", "plain_f1"]  # of the offline runs; the others' are all under a prefix
+PREFIXES = "charts/", "losses/"
 
 
 def read_scores(suite: str, root: Path) -> pd.DataFrame:
@@ -30,19 +31,25 @@ def read_scores(suite: str, root: Path) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["experiment", "seed", "score", "value", "folder"])
 
 
-def draw_training(scores: pd.DataFrame, path: Path) -> None:
-    """CEN's scores over training, in the default run of each world."""
+def read_curves(runs: pd.DataFrame) -> pd.DataFrame:
+    """Up to ten points of each curve of each run, sampled by TensorBoard, with the last."""
     points = []
-    for name, folder in scores[["experiment", "folder"]].drop_duplicates().itertuples(index=False):
-        if name.startswith("offline-") and name.count("-") == 1:
-            events = EventAccumulator(str(folder)).Reload()
-            for tag in set(CURVES) & set(events.Tags()["scalars"]):
-                points += [(name.removeprefix("offline-"), tag, x.step, x.value) for x in events.Scalars(tag)]
-    if points:
-        frame = pd.DataFrame(points, columns=["world", "score", "updates", "value"])
+    for name, seed, folder in runs.itertuples(index=False):
+        events = EventAccumulator(str(folder), {"scalars": 10}).Reload()
+        for tag in events.Tags()["scalars"]:
+            if tag in CURVES or tag.startswith(PREFIXES):
+                points += [(name, seed, tag, point.step, point.value) for point in events.Scalars(tag)]
+    return pd.DataFrame(points, columns=["experiment", "seed", "score", "step", "value"])
+
+
+def draw_training(curves: pd.DataFrame, path: Path) -> None:
+    """CEN's scores over training, in the default run of each world."""
+    shown = curves[curves.experiment.str.fullmatch(r"offline-\w+") & curves.score.isin(CURVES)]
+    if len(shown):
         style = dict(kind="line", hue_order=CURVES, marker="o", seed=0, height=2.6, facet_kws={"sharex": False})
         sns.set_theme(style="ticks")
-        sns.relplot(frame, x="updates", y="value", hue="score", col="world", **style).savefig(path, dpi=90)
+        grid = sns.relplot(shown, x="step", y="value", hue="score", col="experiment", **style)
+        grid.set_xlabels("updates").set_titles("{col_name}").savefig(path, dpi=90)
         plt.close()
 
 
@@ -58,4 +65,12 @@ def report_scores(suite: str, root: Path, tables: Path, figures: Path) -> None:
         if name in PICTURES:  # of the first seed, not the best
             shutil.copy(part.folder.iloc[0] / PICTURES[str(name)], figures / f"{name}.png")
     (tables / f"{suite}.md").write_text("\n".join(sections))
-    draw_training(scores, figures / "offline-training.png")
+
+    runs = scores[["experiment", "seed", "folder"]].drop_duplicates()
+    versions = [
+        {"experiment": name, "seed": seed} | read_summary(folder)["versions"] for name, seed, folder in runs.values
+    ]
+    pd.DataFrame(versions).to_csv(tables / f"{suite}-versions.csv", index=False)
+    curves = read_curves(runs)
+    curves.to_csv(tables / f"{suite}-curves.csv", index=False, float_format="%.3g")
+    draw_training(curves, figures / "offline-training.png")

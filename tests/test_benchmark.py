@@ -130,6 +130,8 @@ def test_quick_mode_of_the_other_suites(tmp_path):
     assert list(stopped.parent.glob("1.stopped-*/left"))
     assert pd.read_csv(tmp_path / "report/related.csv").set_index("score").value["right"] == 1
     assert all(x in (tmp_path / "report/offline.md").read_text() for x in ("pixel_f1", "adm_plain_f1"))
+    assert "effect_r2" in pd.read_csv(tmp_path / "report/offline-curves.csv").score.values
+    assert pd.read_csv(tmp_path / "report/related-versions.csv").numpy.tolist() == [np.__version__]
     assert {"offline-spiders.png", "offline-training.png"} == {path.name for path in tmp_path.glob("report/*.png")}
 
 
