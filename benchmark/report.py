@@ -81,6 +81,7 @@ def table(runs: pd.DataFrame) -> str:
         "steps": groups.steps.max().map("{:,}".format),
         "median final return": groups.final_return.median().map("{:.2f}".format),
         "by seed": groups.final_return.agg(lambda values: " ".join(f"{value:.2f}" for value in values)),
+        "mean over training": groups.mean_return.mean().map("{:.2f}".format),
         "seconds": groups.wall_seconds.median().map("{:.0f}".format),
     }
     columns |= {name: groups[name].mean() for name in ("entropy_bits", "wall_share") if name in runs}
@@ -105,6 +106,8 @@ def report_agents(runs: pd.DataFrame, curves: pd.DataFrame, tables: Path, figure
     runs, curves = in_order(runs), in_order(curves)
     runs.to_csv(tables / "runs.csv", index=False, float_format="%.4g")
     curves.to_csv(tables / "curves.csv", index=False, float_format="%.3g")
+    key = ["experiment", "agent", "seed"]
+    runs = runs.join(curves.groupby(key)["return"].mean().rename("mean_return"), key)  # tells slow from fast
     text = "\n\n".join(f"## {suite}\n\n{table(part)}" for suite, part in runs.groupby("suite", sort=False))
     (tables / "tables.md").write_text(text + "\n")
     print(text, end="\n\n")
