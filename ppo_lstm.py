@@ -730,7 +730,7 @@ class TensorEnvs(contextlib.ExitStack):
         self.obs, self.avatar = self.tensors(obs, avatar)
         return avatar
 
-    def tensors(self, *arrays: np.ndarray) -> list[Tensor]:
+    def tensors(self, *arrays: Any) -> list[Tensor]:
         """Copies on the device. A step waits for a GPU only once, for its actions."""
         return [torch.tensor(x).to(self.device, non_blocking=True) for x in arrays]
 
