@@ -461,7 +461,17 @@ class LargeEncoder(nn.Module):
         self.layers = Layers(*nature_cnn(512), relu)
 
     def forward(self, obs: Tensor, avatar: Tensor) -> Tensor:
-        return self.layers(obs).float()
+        return once_each(self.layers, obs).float()
+
+
+def once_each(network: nn.Module, frames: Tensor) -> Tensor:
+    """network(frames). Small worlds repeat their frames, and a CPU finds those far sooner than it encodes them."""
+    if frames.device.type != "cpu":
+        return network(frames)
+    first: dict[bytes, int] = {}
+    originals = [first.setdefault(frame.tobytes(), i) for i, frame in enumerate(frames.numpy())]
+    rows, copies = torch.tensor(originals).unique(return_inverse=True)
+    return network(frames[rows]).index_select(0, copies)
 
 
 # ---- Environments ----

@@ -32,7 +32,7 @@ def read_runs(root: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
             if flags_of.setdefault(folder.parent, flags) != flags:
                 sys.exit(f"error: {folder} has other flags than the seeds beside it; move it or them away")
             key = {"experiment": name, "agent": AGENTS.get(script, script), "seed": summary["args"]["seed"]}
-            row = key | {"suite": LISTED[name].suite if name in LISTED else "own", "folder": folder}
+            row = key | {"folder": folder}
             row |= {x: summary.get(x) for x in ("steps", "final_return", "final_episodes", "wall_seconds", "device")}
             if (folder / "visits.npy").exists():
                 row |= coverage(np.load(folder / "visits.npy")[1:3].sum(0))  # trained, and the bonus still on
@@ -104,6 +104,7 @@ def report_agents(runs: pd.DataFrame, curves: pd.DataFrame, tables: Path, figure
     if publish:
         runs, curves = with_published(runs, tables / "runs.csv"), with_published(curves, tables / "curves.csv")
     runs, curves = in_order(runs), in_order(curves)
+    runs["suite"] = runs.experiment.map(lambda name: LISTED[name].suite if name in LISTED else "own")
     runs.to_csv(tables / "runs.csv", index=False, float_format="%.4g")
     curves.to_csv(tables / "curves.csv", index=False, float_format="%.3g")
     key = ["experiment", "agent", "seed"]

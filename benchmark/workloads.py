@@ -30,6 +30,7 @@ def lstm_loop(lstm: Any, inputs: torch.Tensor, state: torch.Tensor, done: torch.
 TRICKS = {  # how to turn off each trick for speed
     "bfloat16": lambda module: setattr(module, "BFLOAT16", False),
     "run_lstm_with_resets": lambda module: setattr(module, "run_lstm_with_resets", lstm_loop),
+    "once_each": lambda module: setattr(module, "once_each", lambda network, frames: network(frames)),
     "in_chunks": lambda module: setattr(module, "in_chunks", lambda network, *inputs: network(*inputs)),
 }
 
@@ -55,6 +56,7 @@ def recurrent_ppo(rollouts: str, flags: str) -> float:
     from stable_baselines3.common.vec_env import DummyVecEnv
 
     cen.BFLOAT16 = False  # it has no mixed precision
+    TRICKS["once_each"](cen)  # it gets our layers, and not our tricks
     args = cen.parse_args(flags.split())
     agent, batch = cen.set_up(args, 1)[0], args.num_envs * args.num_steps
 

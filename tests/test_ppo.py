@@ -232,3 +232,14 @@ def test_full_size_networks_learn_with_the_fast_values(tmp_path):
     flags = "--env-id LargeCue-v0 --num-envs 16 --num-steps 4 --total-timesteps 1000"
     ppo.main(["--run-dir", str(tmp_path), *flags.split()])
     assert json.loads((tmp_path / "summary.json").read_text())["final_return"] > 0.9
+
+
+def test_repeated_frames_are_encoded_once_with_the_same_outputs_and_gradients(script, float32):
+    network, sizes = script.LargeEncoder().layers, []
+    network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    frames = torch.randint(256, (3, 84, 84, 3), dtype=torch.uint8)[[2, 0, 2, 1, 0]]
+    outputs = script.once_each(network, frames), network(frames)
+    gradients = [torch.autograd.grad(output.mean(1) @ torch.arange(5.0), network[1].weight) for output in outputs]
+    assert sizes == [3, 5]
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
