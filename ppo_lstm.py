@@ -435,7 +435,7 @@ THESIS: dict[str, Any] = {  # its other values are our defaults too
 
 # Clusters is the one exception to the defaults. Any hurry pays the agent to throw boxes away and cash in the last.
 FOR_CLUSTERS: dict[str, Any] = {
-    "total_timesteps": 5_000_000,
+    "total_timesteps": 2_500_000,
     "update_epochs": 2,
     "gamma": 0.9995,
     "gae_lambda": 0.95,
@@ -788,6 +788,7 @@ def load_checkpoint(folder: str | Path) -> dict[str, Any]:
     if version == 1:
         limit = checkpoint["args"]["max_episode_steps"] or (250 if checkpoint["args"]["env_id"] in LEVELS else 10_000)
         checkpoint["args"] |= FORMAT_1 | {"memory_size": limit}
+    checkpoint["args"].setdefault("bonus_stride", 1)  # as in runs from before that flag
     checkpoint["args"] = {name: value for name, value in checkpoint["args"].items() if hasattr(Args, name)}
     return checkpoint
 

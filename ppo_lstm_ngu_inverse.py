@@ -101,15 +101,15 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     vf_coef: Amount = 0.5  # weight of the value loss
     max_grad_norm: Amount = 0.5  # longer gradients are scaled down to this
 
-    embed: Literal["change", "latent"] = "change"  # what the bonus sees: the latent and the change, or the latent
+    embed: Literal["change", "latent"] = "change"  # what the bonus sees: the latent and fingerprints, or the latent
     bonus_coef: Amount = 0.02  # weight of the bonus (beta in Eq. 4.4)
-    bonus_gamma: Fraction = 0.8  # discount of the bonus
+    bonus_gamma: Fraction = 0.9  # discount of the bonus
     bonus_start: Annotated[int, 0, 10**12] = 10_000  # env steps without a bonus, while the embedding is still random
+    bonus_stride: Count = 4  # of 84 x 84 frames the bonus sees one row and column in so many, with small networks
     num_neighbours: Count = 10  # nearest memories that the bonus looks at (k)
     memory_size: Count = 256  # latest steps of an episode that the bonus remembers
     lifelong_power: Fraction = 1.0  # exponent of the lifelong multiplier; 0 leaves the episodic bonus alone
     lifelong_cap: Amount = 300.0  # the largest multiplier
-    num_fingerprints: Annotated[int, 1, 3] = 3  # the multiplier counts the first so many of where, what, when
     embedding_size: Count = 32  # width of the vectors in the episodic memory
     embedding_learning_rate: Fraction = 1e-3  # Adam's step size for the embedding
     embedding_updates: Count = 4  # gradient steps on the embedding after each rollout
@@ -144,13 +144,13 @@ class InverseModel(nn.Module):
         return loss, {"embedding/accuracy": accuracy, "pictures/frame": pixels(obs)}
 
     def forward(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
-        """What the bonus sees of each step: where it led, and (ours) what changed. There is no mask to filter that."""
+        """What the bonus sees of each step: where it led, and (ours) the coarser codes, with no mask."""
         latent = self.encoder(next_obs).float()
         if self.args.embed == "latent":
             return latent
-        everywhere = torch.ones_like(obs[..., 0], dtype=torch.bool)
-        changes = fingerprints(obs, next_obs, everywhere, self.args.embedding_size)
-        return torch.cat([latent[:, None], changes[:, 1:]], 1)
+        frames = torch.stack([obs, next_obs], 1)
+        codes = fingerprints(frames, torch.ones_like(frames[..., 0], dtype=torch.bool), self.args.embedding_size)
+        return torch.cat([latent[:, None], codes[:, 1:]], 1)
 
 
 def small_cnn(shape: tuple[int, ...], size: int) -> list[nn.Module]:
@@ -165,21 +165,20 @@ Embedding = InverseModel  # the bonus takes any module with a `forward` and a `l
 # ---- The bonus: is it new? ----
 
 
-def fingerprints(obs: Tensor, next_obs: Tensor, mask: Tensor, size: int) -> Tensor:
-    """Ours: three vectors [B, 3, size] that tell where, what and when the change under a mask was.
-
-    A changed pixel gets a random code for its colours before and after, so a faint change counts as much as a bright
-    one. That is `what`: opening a door is one event, wherever it stands. `where` also tells places apart. `when` tells
-    stages of a game apart, by how much of each colour the frame holds: opening the last door is not like the first.
-    """
-    B, H, W, _ = obs.shape
-    changed = mask & (obs != next_obs).any(3)
-    step, place = changed.flatten(1).nonzero().T  # one entry for each changed pixel
-    what = random_code(torch.cat([obs[changed], next_obs[changed]], 1) / 255, size)
-    where = what * fixed_noise(H * W, size, obs.device)[place]
-    when = what * random_code(colour_counts(obs * mask[..., None]), size)[step]
-    codes = torch.stack([where, what, when], 1)
-    return codes.new_zeros(B, 3, size).index_add(0, step, codes)  # the sum over each step's pixels
+def fingerprints(frames: Tensor, mask: Tensor, size: int) -> Tensor:
+    """Ours: four codes [B, 4, size] for each step, from its two frames [B, 2, H, W, 3] under a mask [B, 2, H, W]."""
+    bins = 1021  # a prime, so few colours share one
+    colours, kept = colour_numbers(frames).flatten(2) % bins, mask.flatten(2)
+    counts = torch.zeros(len(frames), 2, bins, device=frames.device).scatter_add_(2, colours, kept.float())
+    commonest = counts[:, 1].argmax(1, keepdim=True)  # it fills the mask's holes, which would show what was there
+    before, after = counts.clamp(max=8).unbind(1)  # one more cell of floor or wall is no news
+    descriptions = [
+        colours[:, 1].where(kept[:, 1], commonest) / bins,  # the scene: where everything is now
+        after,  # the stage: how much there is of each colour, so an open door is the same wherever it stands
+        after - before,  # the event: how that changed, the same for the first door and for the third
+        after.sign() - before.sign(),  # the news: which colours came into sight, and which went
+    ]
+    return torch.stack([random_code(description, size) for description in descriptions], 1)
 
 
 class EpisodicBonus(nn.Module):
@@ -283,6 +282,8 @@ class Bonus(nn.Module):
     def __init__(self, shape: tuple[int, ...], num_actions: int, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args = args
+        self.stride = args.bonus_stride if is_large(shape) else 1
+        shape = self.thin(torch.empty(1, *shape)).shape[1:]
         self.embedding = Embedding(shape, num_actions, args)
         # Memories written by other weights look new when they are not, so the bonus reads a copy that rarely changes.
         self.frozen = copy.deepcopy(self.embedding).eval().requires_grad_(False)
@@ -292,14 +293,17 @@ class Bonus(nn.Module):
         self.to(device)
         self.optimizer = Adam(self.embedding.parameters(), betas=(0.9, 0.99), fused=True)
 
+    def thin(self, frames: Tensor) -> Tensor:
+        return frames[..., :: self.stride, :: self.stride, :]
+
     def forward(self, rollout: "Rollout", steps: int) -> tuple[Tensor, Metrics]:
         """Bonuses [N, T] for a rollout that began after `steps` env steps. Then learns from that rollout."""
         N, T = rollout.done.shape
         size = self.args.embedding_size
-        transitions = [x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)]
+        transitions = [x.flatten(0, 1) for x in (self.thin(rollout.obs), rollout.action, self.thin(rollout.next_obs))]
         embeddings = in_chunks(self.frozen, *transitions).reshape(N * T, -1, size)  # one vector a step, or several
         episodic = self.episodic(embeddings[:, 0].view(N, T, size), rollout.done)  # the memory holds the first
-        lifelong = self.multiplier(embeddings[:, : self.args.num_fingerprints]).view(N, T)
+        lifelong = self.multiplier(embeddings).view(N, T)
         bonus = episodic * lifelong * (steps >= self.args.bonus_start)
 
         self.replay.add(*transitions, rollout.log_prob.flatten())
@@ -628,6 +632,12 @@ def run_lstm_with_resets(lstm: nn.LSTM, inputs: Tensor, state: Tensor, done: Ten
     return outputs.flatten(0, 1).index_select(0, slots).unflatten(0, done.shape)
 
 
+def colour_numbers(frames: Tensor) -> Tensor:
+    """A hash of each pixel's colour, below 2^19. So a faint difference counts as much as a bright one."""
+    red, green, blue = frames.int().unbind(-1)
+    return (101 * red + 307 * green + 631 * blue).long()
+
+
 @functools.cache
 def fixed_noise(rows: int, columns: int, device: torch.device) -> Tensor:
     """The same numbers in every run, so a checkpoint need not hold them."""
@@ -677,6 +687,7 @@ THESIS: dict[str, Any] = {  # its other values are our defaults too
     "embed": "latent",
     "bonus_coef": 0.001,
     "bonus_gamma": 0.95,
+    "bonus_stride": 1,
     "memory_size": 10_000,
     "lifelong_power": 0.0,
     "embedding_learning_rate": 1e-4,
@@ -691,16 +702,14 @@ THESIS: dict[str, Any] = {  # its other values are our defaults too
 
 # Clusters is the one exception to the defaults. Any hurry pays the agent to throw boxes away and cash in the last.
 FOR_CLUSTERS: dict[str, Any] = {
-    "total_timesteps": 5_000_000,
+    "total_timesteps": 2_500_000,
     "update_epochs": 2,
     "gamma": 0.9995,
     "gae_lambda": 0.95,
     "norm_reward": False,
     "ent_coef": 0.02,
-    "bonus_coef": 0.03,
-    "bonus_gamma": 0.9,
+    "bonus_coef": 0.04,
     "lifelong_cap": 20.0,
-    "num_fingerprints": 1,
 }
 
 
@@ -1048,6 +1057,7 @@ def load_checkpoint(folder: str | Path) -> dict[str, Any]:
     if version == 1:
         limit = checkpoint["args"]["max_episode_steps"] or (250 if checkpoint["args"]["env_id"] in LEVELS else 10_000)
         checkpoint["args"] |= FORMAT_1 | {"memory_size": limit}
+    checkpoint["args"].setdefault("bonus_stride", 1)  # as in runs from before that flag
     checkpoint["args"] = {name: value for name, value in checkpoint["args"].items() if hasattr(Args, name)}
     return checkpoint
 

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 SCRIPTS = CEN, INVERSE, PLAIN = "ppo_lstm_ngu_cen", "ppo_lstm_ngu_inverse", "ppo_lstm"
 OFFLINE, CAUSAL, LINEAR, MISA = "cen_offline", "causal_states", "misa_linear", "misa"
-RAW = "raw_difference"
-AGENTS = {CEN: "CEN", INVERSE: "inverse model", RAW: "raw difference", PLAIN: "no bonus"}
+RAW = "no_mask"
+AGENTS = {CEN: "CEN", INVERSE: "inverse model", RAW: "no mask", PLAIN: "no bonus"}
 FIVE, THREE = (1, 2, 3, 4, 5), (1, 2, 3)
 LATER = (31, 32, 33, 34, 35)  # for Clusters, whose values were chosen with results of earlier seeds in view
 Suite = Literal["main", "baselines", "harder", "unseen", "ablations", "distractors", "claims", "offline", "related"]
@@ -35,31 +35,25 @@ class Fork(NamedTuple):
 FORKS = {
     RAW: Fork(
         edits={
-            "mask = self.mask(*self.effects(obs, action))": "mask = torch.ones_like(obs[..., 0], dtype=torch.bool)",
+            "frames, self.mask(frames, action),": "frames, torch.ones_like(frames[..., 0], dtype=torch.bool),",
             "metrics = self.train_embedding(self.args.embedding_updates + warm_up)": "metrics = {}",
         }
     ),
     "thesis_cen": Fork("--embed latent --lifelong-power 0"),
     "thesis_inverse": Fork("--lifelong-power 0", script=INVERSE),
-    "inverse_alone": Fork("--num-fingerprints 1", script=INVERSE),
+    "inverse_alone": Fork("--embed latent", script=INVERSE),
     "no_memory": Fork(edits={"[features[..., : self.encoder.SKIP], output]": "[features, 0 * output]"}),
-    "frame_memory": Fork(
-        "--bonus-gamma 0.9",
-        {
-            "return fingerprints(obs, next_obs, mask, self.args.embedding_size)": """size = self.args.embedding_size
-        codes = fingerprints(obs, next_obs, mask, size)
-        codes[:, 0] = random_code(next_obs.flatten(1) / 255, size)  # the whole next frame, in place of `where`
-        return codes"""
-        },
-    ),
     "latent": Fork("--embed latent"),
     "no_multiplier": Fork("--lifelong-power 0"),
-    "no_when": Fork("--num-fingerprints 2"),
+    "no_stage": Fork(edits={"after,  # the stage": "# the stage"}),
+    "no_event": Fork(edits={"after - before,  # the event": "# the event"}),
+    "no_news": Fork(edits={"after.sign() - before.sign(),  # the news": "# the news"}),
     "own_actions": Fork("--replay-balance 0"),
+    "no_vote": Fork(edits={"mask | (votes[colours] > 0)": "mask"}),
+    "no_emphasis": Fork(edits={"colour_rarity(obs)[:, None]": "1"}),
     "no_warm_up": Fork("--warm-up-updates 0"),
     "cap_20": Fork("--lifelong-cap 20"),
     "no_barrier": Fork("--barrier-share 0"),
-    "long_bonus": Fork("--bonus-gamma 0.95"),
     "no_turning": Fork(edits={"turned[turns]": "turned[0]"}),
     "no_carrying": Fork(edits={'world.carrying and self.args.preset == "fast"': "False"}),
     "no_shades": Fork(edits={"Layers(Shades(), ": "Layers(Pixels(), ", "3 * Shades.COUNT, 16": "3, 16"}),
@@ -111,13 +105,12 @@ def on_task(suite: str, name: str, scripts: tuple[str, ...], seeds: tuple[int, .
 
 OTHER_GRIDS = "key-corridor", "obstructed-maze", "multi-room", "doorkey"
 EXPERIMENTS = [
-    on_task("main", "clusters", (CEN,), LATER),
+    on_task("main", "clusters", (CEN,), (*LATER, 36, 37, 38, 39, 40)),
     *(on_task("main", name, (CEN,), FIVE) for name in ("doorkey-16x16", *OTHER_GRIDS)),
     on_task("main", "cartpole", (CEN,), THREE),
     on_task("main", "doorkey-16x16", (INVERSE, RAW, PLAIN), THREE),
     *(on_task("baselines", name, (INVERSE, PLAIN), THREE) for name in OTHER_GRIDS),
-    on_task("harder", "doorkey-16x16-first-person", (CEN,), THREE),
-    on_task("harder", "key-corridor-first-person", (CEN, "frame_memory"), THREE),
+    *(on_task("harder", f"{name}-first-person", (CEN,), FIVE) for name in ("doorkey-16x16", "key-corridor")),
     on_task("harder", "memory-s7", (CEN, "no_memory"), THREE),
     *(on_task("harder", name, (CEN,), (1,)) for name in ("key-corridor-s6", "obstructed-maze-2d")),
     on_task("claims", "doorkey-thesis", SCRIPTS, THREE),
@@ -132,23 +125,20 @@ UNSEEN = (
 )
 EXPERIMENTS += [Experiment("unseen", env, env, (CEN, PLAIN), THREE, length(3e5), "unseen") for env in UNSEEN.split()]
 
-OF_THE_BONUS = "latent", "no_multiplier", "cap_20"
+OF_THE_BONUS = "latent", "no_multiplier", "cap_20", "no_stage", "no_event", "no_news"
 OF_THE_POLICY = "no_barrier", "no_turning", "no_carrying", "no_shades", "no_counts", "full_whole"
 OF_THE_REWARDS = "no_reward_scale", "rewards_x100", "rewards_div100"
 for name, env, forks, flags in [
-    ("doorkey-16x16", DOORKEY, OF_THE_BONUS, length(3e5)),
-    ("key-corridor", CORRIDOR, (*OF_THE_BONUS, "no_when", "long_bonus", *OF_THE_POLICY, *OF_THE_REWARDS), length(3e5)),
-    ("disco", DOORKEY, ("own_actions", "no_warm_up"), f"--distractor disco {length(4e5)}"),
+    ("first-person", DOORKEY, OF_THE_BONUS, f"--first-person {length(3e5)}"),
+    ("key-corridor", CORRIDOR, (CEN, *OF_THE_POLICY, *OF_THE_REWARDS), length(2e5)),
+    ("disco", DOORKEY, ("no_vote", "no_emphasis", "own_actions", "no_warm_up"), f"--distractor disco {length(4e5)}"),
 ]:
     EXPERIMENTS.append(Experiment("ablations", f"ablate-{name}", env, forks, THREE, flags))
 
-# Clusters' own multiplier is slow and sure. In a fifth of the steps, the general one did better on the tuning seeds.
-SHORT = f"--num-fingerprints 3 {length(1e6)}"
 for name, env, kinds, scripts, seeds, flags in [
     ("doorkey-16x16", DOORKEY, "disco spiders tv", (CEN, INVERSE, RAW, PLAIN), THREE, length(4e5)),
     ("doorkey-16x16", DOORKEY, "disco", ("inverse_alone",), THREE, length(4e5)),
-    ("clusters", "clusters", "none disco spiders tv", (CEN, INVERSE, RAW), LATER, SHORT),
-    ("clusters", "clusters", "none disco spiders tv", (PLAIN,), LATER, length(1e6)),
+    ("clusters", "clusters", "none disco spiders tv", (CEN, INVERSE, RAW, PLAIN), LATER, length(1e6)),
 ]:
     for kind in kinds.split():
         both = f"--distractor {kind} {flags}"

@@ -39,7 +39,8 @@ def watch(script: Any, folder: Path) -> tuple[dict[str, torch.Tensor], dict[str,
     episode = [column[0, :length] for column in (rollout.obs, rollout.action, rollout.next_obs)]
     pictures, curves = {"frame": episode[2]}, {"return": rollout.reward[0, :length].cumsum(0).numpy()}
     if has_bonus:
-        pictures |= pictures_of(parts["bonus"].frozen, *episode)
+        thin = parts["bonus"].thin
+        pictures |= pictures_of(parts["bonus"].frozen, thin(episode[0]), episode[1], thin(episode[2]))
         curves["bonus"] = parts["bonus"](rollout, args.bonus_start)[0][0, :length].numpy()
     return pictures, curves
 

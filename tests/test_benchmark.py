@@ -33,7 +33,7 @@ def benchmark(out, flags, **variables):
 
 def test_quick_mode_reports_skips_and_fails(tmp_path):
     first = benchmark(
-        tmp_path, "--seeds 1 --envs clusters --scripts ppo_lstm ppo_lstm_ngu_cen ppo_lstm_ngu_inverse raw_difference"
+        tmp_path, "--seeds 1 --envs clusters --scripts ppo_lstm ppo_lstm_ngu_cen ppo_lstm_ngu_inverse no_mask"
     )
     assert first.returncode == 0, first.stdout + first.stderr
     figures = {"clusters.png", "clusters.pdf", "inverse-accuracy.png", "cen-loss.png", "agent.gif"}

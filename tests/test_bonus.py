@@ -66,20 +66,25 @@ def test_lifelong_multiplier_equals_counting(power, cap):
         np.testing.assert_allclose(lifelong(kinds[drawn, None]), np.minimum(rarity / rarity.mean(), cap), rtol=1e-4)
 
 
-def test_fingerprints_tell_a_change_by_its_place_and_by_the_stage_of_the_game():
-    obs, mask = torch.zeros(9, 4, 4, 3, dtype=torch.uint8), torch.ones(9, 4, 4, dtype=torch.bool)
-    next_obs = obs.clone()
-    next_obs[[0, 5, 6, 7, 8], 0, 1] = next_obs[1, 1, 0] = 200  # the same thing, here and there
-    next_obs[2, 0, 1] = 3  # a faint thing
-    obs[3, 0, 1] = 200  # the first thing undone
-    obs[5, 2, 2] = next_obs[5, 2, 2] = 99  # the first thing, beside something that stays
-    obs[6, 0, 1] = 9  # the first thing, on another ground
-    obs[7, 2, 2], mask[7, 2, 2] = 99, False  # the first thing, beside something that is masked
-    mask[8, 0, 1] = False  # the first thing, masked
-    where, what, when = cen.fingerprints(obs, next_obs, mask, 32).unbind(1)
-    same = [(torch.cdist(x[:1], x)[0] < 1).tolist() for x in (where, what, when)]
-    assert same == [[1, 0, 0, 0, 0, 1, 0, 1, 0], [1, 1, 0, 0, 0, 1, 0, 1, 0], [1, 1, 0, 0, 0, 0, 0, 1, 0]]
-    assert not where[[4, 8]].any() and not when[[4, 8]].any() and 0.5 < when[2].norm() / when[0].norm() < 2
+def test_fingerprints_tell_steps_apart_by_scene_stage_event_and_news():
+    frames, mask = torch.full((10, 2, 4, 4, 3), 50, dtype=torch.uint8), torch.ones(10, 2, 4, 4, dtype=torch.bool)
+    before, after = frames.unbind(1)
+    after[[0, 3, 4, 5, 6, 7, 8], 0, 1] = after[1, 1, 0] = 200  # the same thing appears, here and there
+    after[2, 0, 1] = torch.tensor([200, 200, 201])  # a faintly different thing
+    before[3, 0, 0] = 200  # the first thing, which only moved
+    frames[4, :, 2, 2] = 200  # the first thing, beside another of its kind
+    after[5, 2, 2], mask[5, 1, 2, 1:] = 99, False  # the first thing, and something masked with the floor around it
+    before[6, 2, 2], mask[6, 0, 2, 2] = 99, False  # the first thing, after something masked
+    mask[7, 1, 0, 1] = False  # the first thing, masked
+    after[8, 2, 2] = 99  # the first thing and another
+    after[9, 0, :2] = 200  # two of the first thing
+    same = [(torch.cdist(x[:1], x)[0] < 1).tolist() for x in cen.fingerprints(frames, mask, 32).unbind(1)]
+    assert same == [
+        [1, 0, 0, 1, 0, 1, 1, 0, 0, 0],
+        [1, 1, 0, 1, 0, 1, 1, 0, 0, 0],
+        [1, 1, 0, 0, 1, 1, 1, 0, 0, 0],
+        [1, 1, 0, 0, 0, 1, 1, 0, 0, 1],
+    ]
 
 
 @pytest.mark.parametrize("balance, share", [(0, 0.05), (1, 0.5)])
@@ -120,32 +125,72 @@ def test_cen_finds_the_effects_of_eq_3_12_whatever_the_policy(habit, float32):
     assert_close(controlled, torch.tensor([[0, 0.6, 0]] + [[0, -0.2, 0]] * 3), atol=0.03, rtol=0)
 
 
-def test_the_mask_keeps_a_dark_avatar_and_a_first_event_and_drops_a_bright_flicker():
-    def world(count):
-        """Action 0 of 4 moves the avatar along row 0. Row 4 is noise."""
-        obs, action = torch.zeros(count, 5, 5, 3, dtype=torch.uint8), torch.arange(count) % 4
-        obs[:, 0, 0] = 30
-        next_obs = obs.clone()
-        next_obs[action == 0, 0, :2] = obs[action == 0, 0, :2].flip(1)
-        obs[:, 4], next_obs[:, 4] = torch.randint(100, 256, (2, count, 5, 3))
-        return obs, action, next_obs
-
-    model = cen.CEN((5, 5, 3), 4, cen.Args())
+def trained_on(world, shape, num_actions):
+    model = cen.CEN(shape, num_actions, cen.Args())
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
     for _ in range(300):
         cen.descend(optimizer, model.loss(*world(32), torch.ones(32))[0])
-    obs, action, next_obs = world(4)
-    next_obs[1, 1, 4] = 77  # nothing has ever happened there
-    embedding = model(obs, action, next_obs)
-    quiet = (torch.arange(5) < 4)[:, None].expand(4, 5, 5)
-    assert_close(embedding[:, 0], cen.fingerprints(obs, next_obs, quiet, 32)[:, 0])
-    assert embedding.any(2).T.tolist() == [[True, True, False, False]] * 3
+    return model
 
 
-def test_the_mask_drops_a_change_that_the_action_made_less_likely():
-    """A spider steps on a cell beside the avatar, while the avatar goes elsewhere."""
-    controlled, normal = (torch.tensor(x).expand(1, 3, 1, 4) for x in ([-0.2, 0.6, 0.0, 0.0], [0.4, 0.4, 0.25, 0.05]))
-    assert cen.CEN((1, 4, 3), 4, cen.Args()).mask(controlled, normal).tolist() == [[[False, True, False, True]]]
+def test_the_mask_keeps_a_dark_avatar_and_a_first_event_and_drops_a_bright_flicker():
+    def world(count):
+        """Actions 0 to 2 of 4 move the avatar along row 0, so it normally changes. Row 4 is noise."""
+        obs, action = torch.zeros(count, 5, 5, 3, dtype=torch.uint8), torch.arange(count) % 4
+        obs[:, 0, 0], obs[:, 2, 4, 0] = 30, 77
+        next_obs = obs.clone()
+        next_obs[action < 3, 0, :2] = obs[action < 3, 0, :2].flip(1)
+        obs[:, 4], next_obs[:, 4] = torch.randint(100, 256, (2, count, 5, 3))
+        return obs, action, next_obs
+
+    model, (obs, action, next_obs) = trained_on(world, (5, 5, 3), 4), world(4)
+    next_obs[1, 2, 4] = 0  # nothing has ever happened there
+    quiet = (torch.arange(5) < 4)[:, None].expand(4, 2, 5, 5)
+    assert_close(model(obs, action, next_obs), cen.fingerprints(torch.stack([obs, next_obs], 1), quiet, 32))
+
+
+def test_the_mask_keeps_an_avatar_that_cannot_rest_and_drops_a_spider_that_moves_alike():
+    def world(count):
+        """Both must step to a neighbouring cell: the avatar by the action, and the spider at random."""
+        moves, action = torch.tensor([[0, 1], [1, 0], [0, -1], [-1, 0]]), torch.arange(count) % 4
+        frames = torch.zeros(2, count, 8, 8, 3, dtype=torch.uint8)
+        for colour, move in [(0, moves[action]), (1, moves[torch.randint(4, (count,))])]:
+            start = torch.randint(1, 3, (count, 2)) + 4 * colour
+            frames[0, range(count), *start.T, colour] = frames[1, range(count), *(start + move).T, colour] = 255
+        return frames[0], action, frames[1]
+
+    model, (obs, action, next_obs) = trained_on(world, (8, 8, 3), 4), world(16)
+    mask = model.mask(torch.stack([obs, next_obs], 1), action)[:, 1]
+    assert mask[next_obs[..., 0] > 0].all() and not mask[next_obs[..., 1] > 0].any()
+
+
+def test_a_slip_of_cen_is_outvoted_but_a_distractor_hides_nothing_of_its_colour(monkeypatch):
+    frames = torch.zeros(4, 2, 1, 4, 3, dtype=torch.uint8)
+    frames[:, :, 0, 1:] = 200  # a door, and then three alike
+    chances = torch.zeros(8, 3, 1, 4)
+    chances[:, 0, 0, 2:] = 0.8  # two of those flicker
+    chances[5, 0, 0, 0] = 0.9  # and once the door seems to
+    monkeypatch.setattr(cen, "once_each", lambda *_: chances)
+    mask = cen.CEN((1, 4, 3), 2, cen.Args()).mask(frames, torch.zeros(4).long())
+    assert mask.view(8, 4).tolist() == [[True, True, False, False]] * 8
+
+
+def test_a_rare_colour_weighs_more_in_cens_loss():
+    obs = torch.zeros(2, 1, 5, 3, dtype=torch.uint8)
+    obs[0, 0, 0] = 9
+    rare, common = obs.clone(), obs.clone()
+    rare[0, 0, 0] = common[1, 0, 0] = 1
+    model = cen.CEN((1, 5, 3), 2, cen.Args())
+    model.effects = lambda *_: torch.zeros(2, 2, 3, 1, 5)
+    losses = [model.loss(obs, torch.zeros(2).long(), after, torch.ones(2))[0] for after in (rare, common)]
+    assert losses[0] / losses[1] == pytest.approx(3)
+
+
+@pytest.mark.parametrize("flags, side", [({}, 21), ({"preset": "thesis", "replay_size": 9}, 84)])
+def test_the_bonus_thins_large_frames_unless_it_is_the_thesis_one(flags, side):
+    bonus = cen.Bonus((84, 84, 3), 4, cen.Args(**flags), CPU)
+    assert bonus.replay.columns[0].shape[1:] == (side, side, 3)
+    assert any(isinstance(layer, torch.nn.ConvTranspose2d) for layer in bonus.modules()) == (side == 84)
 
 
 def test_inverse_model_learns_what_can_be_known():
@@ -187,14 +232,14 @@ def test_bonus_waits_stores_true_pairs_and_reads_the_frozen_copy(module):
     assert torch.equal(after[:, 1:], (before[:, 1:] + moves).clamp(torch.tensor(1), torch.tensor([8, 11])))
 
 
-@pytest.mark.parametrize("module, count", [(cen, 3), (cen, 1), (inverse, 3)])
-def test_bonus_is_episodic_times_lifelong_and_forgets_at_a_time_out(module, count):
-    flags = {"bonus_start": 0, "num_neighbours": 2, "num_fingerprints": count}
+@pytest.mark.parametrize("module", [cen, inverse])
+def test_bonus_is_episodic_times_lifelong_and_forgets_at_a_time_out(module):
+    flags, count = {"bonus_start": 0, "num_neighbours": 2}, 4
     player, args = player_for(module, env_id="clusters", **flags, max_episode_steps=15)
     bonus, rollout = module.Bonus((10, 13, 3), 5, args, CPU), player.play(20)
     embeddings = bonus.frozen(*(x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.next_obs)))
     episodic = algorithm_2(embeddings[:, 0].view(6, 20, 32).numpy(), rollout.done.numpy(), 2, 99)
-    _, kind, counts = (embeddings[:, :count].flatten(0, 1) > 0).unique(dim=0, return_inverse=True, return_counts=True)
+    _, kind, counts = (embeddings.flatten(0, 1) > 0).unique(dim=0, return_inverse=True, return_counts=True)
     rarities = []
     for part in range(count):
         rarity = 1 / counts[kind.view(-1, count)[:, part]]
@@ -203,11 +248,11 @@ def test_bonus_is_episodic_times_lifelong_and_forgets_at_a_time_out(module, coun
     np.testing.assert_allclose(bonus(rollout, 0)[0], episodic * np.mean(rarities, 0), rtol=0.01)
 
 
-def test_the_inverse_script_gives_its_multiplier_the_unmasked_change():
-    model, frames = inverse.Embedding((1, 6, 3), 4, inverse.Args()), torch.randint(256, (2, 3, 1, 6, 3)).byte()
-    _, what, when = inverse.fingerprints(*frames, torch.ones(3, 1, 6).bool(), 32).unbind(1)
-    expected = [model.encoder(frames[1]).float(), what, when]
-    assert_close(model(frames[0], torch.zeros(3), frames[1]), torch.stack(expected, 1))
+def test_the_inverse_script_has_its_latent_for_the_scene_and_the_other_codes_unmasked():
+    model, frames = inverse.Embedding((1, 6, 3), 4, inverse.Args()), torch.randint(256, (3, 2, 1, 6, 3)).byte()
+    _, *others = inverse.fingerprints(frames, torch.ones(3, 2, 1, 6).bool(), 32).unbind(1)
+    expected = [model.encoder(frames[:, 1]).float(), *others]
+    assert_close(model(frames[:, 0], torch.zeros(3), frames[:, 1]), torch.stack(expected, 1))
 
 
 @pytest.mark.parametrize("anneal", [True, False])

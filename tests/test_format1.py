@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import ROOT, needs_griddly, summary
+from conftest import ROOT, needs_griddly, run, summary
 from torch.testing import assert_close
 
 NAMES = "plain-clusters inverse-clusters cen-clusters cen-doorkey plain-babyai plain-atari cen-image inverse-thesis"
@@ -62,3 +62,13 @@ def test_it_evaluates_and_resumes_with_its_own_flags(name, frozen, tmp_path):
     }
     assert new["args"]["old_frames"] and not new["args"]["norm_reward"]
     assert new["args"]["barrier_share"] == 0
+
+
+def test_a_run_of_format_2_from_before_bonus_stride_keeps_its_large_embedding(tmp_path):
+    script = importlib.import_module("ppo_lstm_ngu_inverse")
+    run(script, tmp_path, *"--env-id LargeCue-v0 --bonus-stride 1 --replay-size 9 --embedding-updates 1".split())
+    checkpoint = torch.load(tmp_path / "checkpoint.pt")
+    checkpoint["args"]["num_fingerprints"] = checkpoint["args"].pop("bonus_stride")
+    torch.save(checkpoint, tmp_path / "checkpoint.pt")
+    script.main(["--resume", str(tmp_path), "--total-timesteps", "128"])
+    assert (summary(tmp_path)["steps"], summary(tmp_path)["args"]["bonus_stride"]) == (128, 1)
