@@ -29,7 +29,7 @@ import signal
 import sys
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from pathlib import Path
@@ -464,7 +464,7 @@ class LargeEncoder(nn.Module):
         return once_each(self.layers, obs).float()
 
 
-def once_each(network: nn.Module, frames: Tensor) -> Tensor:
+def once_each(network: Callable[[Tensor], Tensor], frames: Tensor) -> Tensor:
     """network(frames). Small worlds repeat their frames, and a CPU finds those far sooner than it encodes them."""
     if frames.device.type != "cpu":
         return network(frames)

@@ -34,7 +34,7 @@ import signal
 import sys
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from pathlib import Path
@@ -139,7 +139,7 @@ class CEN(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], num_actions: int, args: Args) -> None:
         super().__init__()
-        self.args = args
+        self.args, self.num_actions = args, num_actions
         size = args.embedding_size
         layers = large_cen(num_actions, size) if is_large(shape) else small_cen(num_actions)
         self.encoder, self.controlled, self.normal, self.decoder, self.action_code = layers
@@ -181,7 +181,7 @@ class CEN(nn.Module):
     def chances(self, frames: Tensor) -> Tensor:
         """Each pixel's normal chance of changing, and then what each action adds to it: [B, 1 + actions, H, W]."""
         features = self.encoder(frames)
-        actions = torch.arange(len(self.action_code.weight), device=frames.device)
+        actions = torch.arange(self.num_actions, device=frames.device)
         controlled = [self.controlled(self.action_code(features, action)) for action in actions.split(1)]
         return torch.stack([self.decoder(latent).float().mean(1) for latent in [self.normal(features), *controlled]], 1)
 
@@ -809,7 +809,7 @@ class LargeEncoder(nn.Module):
         return once_each(self.layers, obs).float()
 
 
-def once_each(network: nn.Module, frames: Tensor) -> Tensor:
+def once_each(network: Callable[[Tensor], Tensor], frames: Tensor) -> Tensor:
     """network(frames). Small worlds repeat their frames, and a CPU finds those far sooner than it encodes them."""
     if frames.device.type != "cpu":
         return network(frames)

@@ -39,7 +39,7 @@ def test_the_bonus_scripts_only_add_to_plain_ppo():
 def test_inverse_and_cen_differ_in_the_embedding_alone():
     inverse, cen = definitions(INVERSE), definitions(CEN)
     assert inverse.keys() - cen.keys() == {"InverseModel", "small_cnn"}
-    assert cen.keys() - inverse.keys() == {"CEN", "small_cen", "large_cen", "ActionCode", "Residual"}
+    assert cen.keys() - inverse.keys() == {"CEN", "colour_rarity", "small_cen", "large_cen", "ActionCode", "Residual"}
     differing = {name for name in inverse.keys() & cen.keys() if inverse[name] != cen[name]}
     assert differing == {"Args", "THESIS: dict[str, Any]", "Embedding", "METHOD"}
     lines = [set(script["Args"] + script["THESIS: dict[str, Any]"]) for script in (inverse, cen)]
