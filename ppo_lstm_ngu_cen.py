@@ -67,7 +67,7 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     env_id: str = "clusters"  # clusters, empty, doorkey, doorkey-thesis, a Gymnasium or Griddly id, or a GDY file
     preset: Literal["fast", "thesis"] = "fast"  # thesis: the published set-up; flags that you give win over it
     first_person: bool = False  # see MiniGrid's standard 7 x 7 view, not its whole grid
-    distractor: Literal["none", "disco", "spiders", "tv"] = "none"  # add things that move to a grid world's frames
+    distractor: Literal["none", "disco", "spiders", "screen", "tv"] = "none"  # add things that move to a grid world
     max_episode_steps: Annotated[int | None, 1, 10**12] = None  # cut episodes here; None: Clusters 250, others 10,000
     seed: Annotated[int, 0, 10**12] = 1  # seed of the networks, the actions and the environments
     cuda: bool = True  # use the GPU if there is one

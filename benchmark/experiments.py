@@ -136,9 +136,9 @@ for name, env, forks, flags in [
     EXPERIMENTS.append(Experiment("ablations", f"ablate-{name}", env, forks, THREE, flags))
 
 for name, env, kinds, scripts, seeds, flags in [
-    ("doorkey-16x16", DOORKEY, "disco spiders tv", (CEN, INVERSE, RAW, PLAIN), THREE, length(4e5)),
+    ("doorkey-16x16", DOORKEY, "disco spiders screen tv", (CEN, INVERSE, RAW, PLAIN), THREE, length(4e5)),
     ("doorkey-16x16", DOORKEY, "disco", ("inverse_alone",), THREE, length(4e5)),
-    ("clusters", "clusters", "none disco spiders tv", (CEN, INVERSE, RAW, PLAIN), LATER, length(1e6)),
+    ("clusters", "clusters", "none disco spiders screen tv", (CEN, INVERSE, RAW, PLAIN), LATER, length(1e6)),
 ]:
     for kind in kinds.split():
         both = f"--distractor {kind} {flags}"

@@ -81,8 +81,8 @@ class Spiders(Distractor):
         return frames
 
 
-class Television(Distractor):
-    """The first few wall cells show new noise whenever the agent takes the action that does nothing else."""
+class Screen(Distractor):
+    """The first few wall cells show new noise on each step."""
 
     CELLS = 4
 
@@ -94,7 +94,7 @@ class Television(Distractor):
         self.screens[envs] = self.rng.integers(256, size=self.screens[envs].shape)
 
     def move(self, frames: np.ndarray, actions: np.ndarray) -> None:
-        self.start(frames, actions == self.metadata["idle_action"])
+        self.start(frames, np.ones(self.num_envs, bool))
 
     def paint(self, frames: np.ndarray) -> np.ndarray:
         for frame, walls, screen in zip(frames, self.walls(frames), self.screens, strict=True):
@@ -103,7 +103,14 @@ class Television(Distractor):
         return frames
 
 
+class Television(Screen):
+    """A screen that changes only when the agent takes the action that does nothing else."""
+
+    def move(self, frames: np.ndarray, actions: np.ndarray) -> None:
+        self.start(frames, actions == self.metadata["idle_action"])
+
+
 def distract(envs: VectorEnv, name: str) -> VectorEnv:
     if "wall" not in envs.metadata:
         raise Error("--distractor is for the whole grid of Clusters or MiniGrid")
-    return {"disco": Disco, "spiders": Spiders, "tv": Television}[name](envs)
+    return {"disco": Disco, "spiders": Spiders, "screen": Screen, "tv": Television}[name](envs)

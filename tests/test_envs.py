@@ -222,7 +222,7 @@ Objects: [{Name: apple, MapCharacter: a, Z: 3}, {Name: me, MapCharacter: m, Z: 2
 
 
 @pytest.mark.parametrize("env_id", ["clusters", "MiniGrid-DoorKey-8x8-v0"])
-@pytest.mark.parametrize("distractor", ["disco", "spiders", "tv"])
+@pytest.mark.parametrize("distractor", ["disco", "spiders", "screen", "tv"])
 def test_a_distractor_changes_only_its_own_pixels(distractor, env_id):
     plain, noisy, again = (envs_for(env_id, 3, max_episode_steps=9, distractor=x) for x in ("none", *[distractor] * 2))
     before, last = plain.reset(seed=0)[0], noisy.reset(seed=0)[0]
