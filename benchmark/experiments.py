@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+ROOT = Path(__file__).parent.parent
 SCRIPTS = CEN, INVERSE, PLAIN = "ppo_lstm_ngu_cen", "ppo_lstm_ngu_inverse", "ppo_lstm"
 OFFLINE, CAUSAL, LINEAR, MISA = "cen_offline", "causal_states", "misa_linear", "misa"
 RAW = "no_mask"
@@ -62,11 +63,14 @@ FORKS = {
     "no_reward_scale": Fork("--no-norm-reward"),
     "rewards_x100": Fork(edits={"np.float32(reward)": "np.float32(reward * 100)"}),
     "rewards_div100": Fork(edits={"np.float32(reward)": "np.float32(reward / 100)"}),
+    # Two oracles check MISA's task: one sees no distractor, and one sees it in place of what it copies.
+    "causal": Fork("--method pooled", {"2 * self.state[-2:] + BIASES[self.index]": "[0, 0]"}, MISA),
+    "distracted": Fork("--method pooled", {"np.append(self.state,": "np.append(self.state * [1, 0, 0],"}, MISA),
 }
 
 
 def fork_text(name: str) -> str:
-    text = (Path(__file__).parent.parent / f"{FORKS[name].script}.py").read_text()
+    text = (ROOT / ("related" if FORKS[name].script == MISA else "") / f"{FORKS[name].script}.py").read_text()
     for old, new in FORKS[name].edits.items():
         if text.count(old) != 1:
             raise ValueError(f"the fork {name} needs exactly one {old!r} in {FORKS[name].script}.py")
@@ -166,9 +170,10 @@ EXPERIMENTS += [
 ]
 for env in ("parents", "chain"):
     EXPERIMENTS.append(Experiment("related", f"misa-linear-{env}", env, (LINEAR,), tuple(range(1, 101))))
-for task, method in itertools.product(("model", "imitation", "sac"), ("misa", "single", "pooled", "irm")):
-    flags = f"--task {task} --method {method}"
-    EXPERIMENTS.append(Experiment("related", f"{task}-{method}", "pendulum", (MISA,), FIVE, flags))
+METHODS = {name: (MISA, f"--method {name}") for name in ("misa", "single", "pooled", "irm")}
+METHODS |= {"no-adversary": (MISA, "--confusion-coef 0"), "causal": ("causal", ""), "distracted": ("distracted", "")}
+for task, (name, (script, flags)) in itertools.product(("model", "imitation", "sac"), METHODS.items()):
+    EXPERIMENTS.append(Experiment("related", f"{task}-{name}", "pendulum", (script,), FIVE, f"--task {task} {flags}"))
 
 PICTURES = {f"offline-{env}": "effects.png" for env in ("spiders", "montezuma")}  # that the report copies from a run
 PICTURES |= {"grid-1": "machine.png", "misa-linear-parents": "intervention.png"}
@@ -186,4 +191,5 @@ QUICK = {
 def quick_flags(script: Path) -> str:
     """Any other script is a PPO agent, with a bonus or without."""
     has_bonus = "embedding_updates" in script.read_text()
-    return QUICK.get(script.stem, TINY + " --embedding-updates 1 --embedding-batch-size 4" * has_bonus)
+    name = FORKS[script.stem].script if script.stem in FORKS else script.stem
+    return QUICK.get(name, TINY + " --embedding-updates 1 --embedding-batch-size 4" * has_bonus)

@@ -12,7 +12,7 @@ from film import film
 from folders import HERE, read_summary, seed_folders
 from plot import draw, read_curves
 from scipy.stats import entropy
-from scores import report_scores
+from scores import report_scores, with_published
 
 LISTED = {e.name: next(first for first in EXPERIMENTS if first.name == e.name) for e in EXPERIMENTS}
 
@@ -39,13 +39,6 @@ def read_runs(root: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
             runs.append(row | summary["versions"])
             curves.append(read_curves(folder, summary["steps"]).assign(**key))
     return pd.DataFrame(runs), pd.concat(curves or [pd.DataFrame()], ignore_index=True)
-
-
-def with_published(new: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """One suite can be published alone: listed experiments and agents that were not run here keep their rows."""
-    old = pd.read_csv(path) if path.exists() else new
-    kept = old[~(old.experiment + old.agent).isin(new.experiment + new.agent)]
-    return pd.concat([rows[rows.experiment.isin(LISTED)] for rows in (new, kept)], ignore_index=True)
 
 
 def in_order(rows: pd.DataFrame) -> pd.DataFrame:
@@ -133,7 +126,7 @@ def main(runs: Path, publish: bool = False) -> None:
     if len(results):
         report_agents(results, curves, tables, figures, publish)
     for suite in ("offline", "related"):
-        report_scores(suite, runs, tables, figures)
+        report_scores(suite, runs, tables, figures, publish)
     print(f"The tables are in {tables}" + f" and the figures in {figures}" * any(figures.glob("*.png")))
 
 

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 CURVES = ["effect_r2", "pixel_f1", "plain_f1"]  # of the offline runs; the others' are all under a prefix
 PREFIXES = "charts/", "losses/"
+NAMES = [experiment.name for experiment in EXPERIMENTS]
 
 
 def read_scores(suite: str, root: Path) -> pd.DataFrame:
@@ -53,24 +54,35 @@ def draw_training(curves: pd.DataFrame, path: Path) -> None:
         plt.close()
 
 
-def report_scores(suite: str, root: Path, tables: Path, figures: Path) -> None:
+def with_published(new: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """A part can be published alone: listed experiments and agents that were not run here keep their rows."""
+    old = pd.read_csv(path) if path.exists() else new
+    old_keys, new_keys = (pd.MultiIndex.from_frame(rows.filter(["experiment", "agent"])) for rows in (old, new))
+    rows = pd.concat([new, old[~old_keys.isin(new_keys)]], ignore_index=True)
+    return rows[rows.experiment.isin(NAMES)].sort_values("experiment", key=lambda c: c.map(NAMES.index), kind="stable")
+
+
+def report_scores(suite: str, root: Path, tables: Path, figures: Path, publish: bool) -> None:
+    def save(rows: pd.DataFrame, name: str) -> pd.DataFrame:
+        rows = with_published(rows, tables / name) if publish else rows
+        rows.to_csv(tables / name, index=False, float_format="%.4g")
+        return rows
+
     scores = read_scores(suite, root)
     if scores.empty:
         return
-    scores.drop(columns="folder").to_csv(tables / f"{suite}.csv", index=False, float_format="%.4g")
     sections = []
-    for name, part in scores.groupby("experiment", sort=False):
+    for name, part in save(scores.drop(columns="folder"), f"{suite}.csv").groupby("experiment", sort=False):
         table = part.groupby("score", sort=False).value.agg(["mean", "median", "min", "max"])
         sections.append(f"## {name}, {part.seed.nunique()} seeds\n\n{table.to_markdown(floatfmt='.4g')}\n")
-        if name in PICTURES:  # of the first seed, not the best
-            shutil.copy(part.folder.iloc[0] / PICTURES[str(name)], figures / f"{name}.png")
     (tables / f"{suite}.md").write_text("\n".join(sections))
 
     runs = scores[["experiment", "seed", "folder"]].drop_duplicates()
+    for name, _, folder in runs.drop_duplicates("experiment").values:  # the first seed, not the best
+        if name in PICTURES:
+            shutil.copy(folder / PICTURES[name], figures / f"{name}.png")
     versions = [
         {"experiment": name, "seed": seed} | read_summary(folder)["versions"] for name, seed, folder in runs.values
     ]
-    pd.DataFrame(versions).to_csv(tables / f"{suite}-versions.csv", index=False)
-    curves = read_curves(runs)
-    curves.to_csv(tables / f"{suite}-curves.csv", index=False, float_format="%.3g")
-    draw_training(curves, figures / "offline-training.png")
+    save(pd.DataFrame(versions), f"{suite}-versions.csv")
+    draw_training(save(read_curves(runs), f"{suite}-curves.csv"), figures / "offline-training.png")

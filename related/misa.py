@@ -17,6 +17,7 @@ Shapes: E training environments, B transitions from each.
 
 from __future__ import annotations
 
+import atexit
 import copy
 import importlib
 import importlib.metadata
@@ -48,6 +49,7 @@ class Args:
     method: Literal["misa", "single", "pooled", "irm"] = "misa"  # single trains in one environment, the rest in all
     env_id: str = "pendulum"  # pendulum, or DeepMind Control's DOMAIN-TASK such as cheetah-run
     view: Literal["spurious", "background", "camera"] = "spurious"  # how the environments differ
+    validation: bool = False  # score in the environment that is for choosing values, not in the held-out one
     seed: int = 1  # seed of the networks, the actions and the environments
     cuda: bool = True  # use the GPU if there is one
     exp_name: str = Path(__file__).stem  # part of the run folder's default name
@@ -58,15 +60,15 @@ class Args:
     test_episodes: int = 10  # in each environment, to score on
     max_episode_steps: int = 200  # every episode is this long
     action_repeat: int = 1  # physics steps for each action
-    noise: float = 0.1  # spurious view: standard deviation of the noise on the state's last coordinate
     updates: int = 2_000  # gradient steps
     batch_size: int = 64  # transitions from each environment in one of them
-    learning_rate: float = 1e-3  # Adam's step size, for every network
+    learning_rate: float = 3e-3  # Adam's first step size, for every network; it falls linearly to 0
+    input_decay: float = 2.0  # of the encoder's first weights, or an unused input would keep its random ones
     width: int = 64  # of the hidden layers
     latent_size: int = 16  # width of the abstraction
     convolutions: int = 2  # layers of the encoder and the decoder of images
-    reward_coef: float = 1.0  # weight of the reward's error (alpha_R)
-    confusion_coef: float = 1.0  # weight of the environment classifier's entropy (alpha_C)
+    reward_coef: float = 10.0  # weight of the reward's error (alpha_R)
+    confusion_coef: float = 0.3  # weight of the environment classifier's entropy (alpha_C)
     irm_coef: float = 1.0  # weight of IRM's penalty
     gamma: float = 0.98  # SAC's discount
     tau: float = 0.02  # how fast SAC's target networks follow
@@ -103,6 +105,7 @@ class Model(nn.Module):
         predicted = [self.dynamics(s, batch.action)]
         loss = task_error(predicted[0], next_s, self.args)
         loss += self.args.reward_coef * task_error(self.reward(s, batch.action)[..., 0], batch.reward, self.args)
+        loss += (0.3 - s.std(1, correction=0)).relu().mean()  # a constant s would be the easiest to predict
         if self.own_encoders:
             rest = each_env(self.own_encoders, batch.obs)
             with torch.no_grad():
@@ -147,8 +150,8 @@ class Agent(nn.Module):
             next_s = self.encoder(batch.next_obs)
         return self.task_loss(s, next_s, batch) + (self.model.loss(s, next_s, batch) if self.model else 0)
 
-    def task_loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Tensor:
-        return s.new_zeros([])
+    def task_loss(self, s: Tensor, next_s: Tensor, batch: Batch) -> Any:
+        return 0
 
     def after_update(self) -> None:
         pass
@@ -218,16 +221,18 @@ class SAC(Agent):
 def learn(data: Replay, args: Args, writer: SummaryWriter, tag: str) -> Agent:
     """SAC plays one episode in each env before each share of the updates. The other tasks' data is all there."""
     agent = {"model": Agent, "imitation": Imitator, "sac": SAC}[args.task](data, args).to(device_of(args))
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)
+    optimizer = torch.optim.Adam(agent.parameters(), betas=(0.9, 0.99), fused=True)
     for update in tqdm(range(args.updates), tag):
         while args.task == "sac" and data.count <= update * args.episodes // args.updates:
             played = data.play(agent.policy if data.count else None)
             writer.add_scalar(f"charts/{tag}_return", played, data.count * args.max_episode_steps)
+        optimizer.param_groups[0]["lr"] = rate = args.learning_rate * (1 - update / args.updates)
         optimizer.zero_grad()
         (loss := agent.loss(data.sample(args.batch_size))).backward()
         optimizer.step()
+        next(agent.encoder.parameters()).data *= 1 - rate * args.input_decay
         agent.after_update()
-        if update % 50 == 0 or update == args.updates - 1:
+        if (args.updates - update) % 50 == 1:  # and so the last
             if not loss.isfinite():
                 raise RunError("the loss turned NaN or infinite; try a lower --learning-rate")
             writer.add_scalar(f"losses/{tag}", loss.item(), update)
@@ -236,7 +241,7 @@ def learn(data: Replay, args: Args, writer: SummaryWriter, tag: str) -> Agent:
 
 def train(envs: list[Env], held_out: Env, args: Args) -> None:
     start = time.perf_counter()
-    check_memory(envs[0], len(envs) * args.episodes + 2 * (len(envs) + 1) * args.test_episodes, args)
+    check_memory(envs[0], len(envs) * (args.episodes + 3 * args.test_episodes), args)
     torch.manual_seed(args.seed)
     torch.set_flush_denormal(True)  # Adam's averages decay into numbers on which CPUs crawl
     data, room = Replay(envs, args.episodes, args), 2 * args.test_episodes
@@ -245,15 +250,14 @@ def train(envs: list[Env], held_out: Env, args: Args) -> None:
     with SummaryWriter(str(folder)) as writer:
         teacher = make_expert(args, writer) if args.task == "imitation" else None
         if args.task != "sac":
-            for _ in tqdm(range(args.episodes), "playing", leave=False):
-                data.play(teacher)
+            data.play(teacher, args.episodes, noise=0.8)  # the slips of a teacher show how to recover
         agent = learn(data, args, writer, args.task)
-    torch.save({name: tensor.cpu() for name, tensor in agent.state_dict().items()}, folder / "agent.pt")
-    results: dict[str, float] = {}
+    torch.save(copy.deepcopy(agent).cpu().state_dict(), folder / "agent.pt")
+    results = {}
     for split, test in tests.items():
-        scores = score(agent, data, test, teacher, args)
-        print(f"{split}:", ", ".join(f"{name} {value:.4g}" for name, value in scores.items()))
-        results |= {f"{split}/{name}": value for name, value in scores.items()}
+        for name, value in score(agent, data, test, teacher, args).items():
+            results[f"{split}/{name}"] = value
+            print(f"{split}/{name} {value:.4g}")
     write_summary(folder, args, start, device_of(args).type, results | {"final_return": results.get("held_out/return")})
 
 
@@ -284,7 +288,6 @@ def map_side(shape: tuple[int, ...], args: Args) -> int:
 
 
 def make_encoder(shape: tuple[int, ...], args: Args) -> Net:
-    """The last two layers bound the latent. Its own prediction error can still push it towards a constant."""
     bound = nn.LayerNorm(args.latent_size), nn.Tanh()
     if len(shape) == 1:
         return Net(*mlp(shape[0], args.latent_size, args), *bound)
@@ -322,9 +325,6 @@ class Pendulum:
     def __init__(self, seed: int) -> None:
         self.game = gym.make("Pendulum-v1").unwrapped
         self.game.reset(seed=seed)
-
-    def close(self) -> None:
-        self.game.close()
 
     def reset(self) -> np.ndarray:
         self.state = self.game.reset()[0] / [1, 1, 8]  # cos and sin of the angle from upright, and angular speed
@@ -367,9 +367,7 @@ class Control:
             raise RunError(f"--env-id must be pendulum or DOMAIN-TASK of DeepMind Control, not {args.env_id!r}")
         self.game = suite.load(*task, {"random": seed, "time_limit": math.inf}, {"flat_observation": True})
         self.num_actions = self.game.action_spec().shape[0]
-
-    def close(self) -> None:
-        self.game.physics.free()
+        atexit.register(self.game.physics.free)  # before the graphics library unloads
 
     def reset(self) -> np.ndarray:
         return self.game.reset().observation["observations"]
@@ -387,14 +385,16 @@ class Control:
         return self.game.physics.render(84, 84, camera_id=0)
 
 
-GREYS = 160, 80, 240  # of each environment; in both lists the last is held out
-CAMERAS = [(0.557, 0.557, 0.1, 0), (0.557, 0.557, 0, 0.1), (0.707, 0.707, 0, 0)]
+# Of each environment: those for training, then the one for validation, then the held-out one.
+BIASES = -1, 0, 1, -3, 3
+GREYS = 160, 80, 0, 240
+CAMERAS = [(0.557, 0.557, 0.1, 0), (0.557, 0.557, 0, 0.1), (0.557, 0.557, 0.1, 0.1), (0.707, 0.707, 0, 0)]
 
 
 class Env:
-    """The physics as environment `index` shows it. The last index is held out from training.
+    """The physics as environment `index` shows it.
 
-    spurious: the state with noise on its last coordinate, a clean copy of that times index + 1, and the index.
+    spurious: the state, and its last two coordinates again, twice as loud but with its own bias.
     background: the last three images, with its own grey for all that is blue. camera: those from its own angle.
     """
 
@@ -402,18 +402,15 @@ class Env:
         self.index, self.args, self.rng = index, args, np.random.default_rng([args.seed, index])
         seed = int(self.rng.integers(2**31))
         self.world = Pendulum(seed) if args.env_id == "pendulum" else Control(args, seed)
-        self.images: list[np.ndarray] = []
 
     def observe(self) -> np.ndarray:
         if self.args.view == "spurious":
-            *rest, last = self.state
-            noisy = last + self.args.noise * self.rng.standard_normal()
-            return np.array([*rest, noisy, (self.index + 1) * last, self.index], np.float32)
+            return np.append(self.state, 2 * self.state[-2:] + BIASES[self.index]).astype(np.float32)
         image = self.world.image(CAMERAS[self.index] if self.args.view == "camera" else None)
         if self.args.view == "background":
             is_blue = image[:, :, 2:] > image[:, :, :2].max(2, keepdims=True)
             image = np.where(is_blue, np.uint8(GREYS[self.index]), image)
-        self.images = [*(self.images or [image] * 3)[1:], image]
+        self.images: list = [*(self.images or [image] * 3)[1:], image]
         return np.concatenate(self.images, 2).transpose(2, 0, 1)
 
     def reset(self) -> np.ndarray:
@@ -427,8 +424,8 @@ class Env:
 
 
 def make_envs(args: Args) -> tuple[list[Env], Env]:
-    """The training environments and the held-out one."""
-    *envs, held_out = (Env(index, args) for index in range(4 if args.view == "spurious" else 3))
+    *known, validation, unseen = range(len(BIASES if args.view == "spurious" else GREYS))
+    *envs, held_out = (Env(index, args) for index in [*known, validation if args.validation else unseen])
     if args.method == "single":  # copies of the first, so that it sees as much data as the other methods
         for env in envs:
             env.index = 0
@@ -457,14 +454,15 @@ class Replay:
         self.obs, self.reward = np.zeros(size + obs.shape, obs.dtype), np.zeros(size, np.float32)
         self.action, self.state = (np.zeros((*size, n)) for n in (envs[0].world.num_actions, len(envs[0].state)))
 
-    def play(self, policy: Policy | None, episodes: int = 1) -> float:
+    def play(self, policy: Policy | None, episodes: int = 1, noise: float = 0) -> float:
         """Add episodes, at random without a policy, and return their mean return."""
-        for i in range(self.count, self.count + episodes):
+        for i in tqdm(range(self.count, self.count + episodes), "playing", leave=False, delay=2):
             self.obs[:, i, 0] = [env.reset() for env in self.envs]
             for t in range(self.args.max_episode_steps):
                 self.state[:, i, t] = [env.state for env in self.envs]
                 at_random = self.envs[0].rng.uniform(-1, 1, self.action[:, i, t].shape)
-                self.action[:, i, t] = policy(self.obs[:, i, t], self.state[:, i, t]) if policy else at_random
+                action = policy(self.obs[:, i, t], self.state[:, i, t]) + noise * at_random if policy else at_random
+                self.action[:, i, t] = action.clip(-1, 1)
                 for e, env in enumerate(self.envs):
                     self.obs[e, i, t + 1], self.reward[e, i, t] = env.step(self.action[e, i, t])
         self.count += episodes
@@ -479,13 +477,13 @@ class Replay:
 
 
 def make_expert(args: Args, writer: SummaryWriter) -> Policy:
-    """A formula for the pendulum. Otherwise SAC, trained on the first spurious environment without noise."""
+    """A formula for the pendulum. Otherwise SAC, trained in the spurious environment that has no bias."""
     if args.env_id == "pendulum":
         return pendulum_expert
-    plain: Any = dict(task="sac", method="single", view="spurious", noise=0, width=256, batch_size=256)
-    args = replace(args, **plain, episodes=args.expert_episodes, updates=args.expert_episodes * args.max_episode_steps)
-    expert = learn(Replay([Env(0, args)], args.episodes, args), args, writer, "expert")
-    return lambda obs, state: expert.policy(np.column_stack([state, state[:, -1], 0 * state[:, -1]]), state)
+    args = replace(args, task="sac", method="single", view="spurious", width=256, batch_size=256)
+    args = replace(args, episodes=args.expert_episodes, updates=args.expert_episodes * args.max_episode_steps)
+    expert = learn(Replay([Env(1, args)], args.episodes, args), args, writer, "expert")
+    return lambda obs, state: expert.policy(np.column_stack([state, 2 * state[:, -2:]]), state)
 
 
 # ---- Scoring ----
@@ -493,9 +491,9 @@ def make_expert(args: Args, writer: SummaryWriter) -> Policy:
 
 @torch.no_grad()
 def read(agent: Agent, data: Replay) -> list[Tensor]:
-    """s, next s, action, reward and state of 2,000 transitions from each env, or fewer in a tiny run, [rows, ...]."""
+    """s, next s, action, reward and state of 200 transitions for each test episode of each env, [rows, ...]."""
     parts = []
-    for _ in range(math.ceil(min(2_000, data.count * data.args.max_episode_steps) / 100)):
+    for _ in range(2 * data.args.test_episodes):
         batch = data.sample(100)
         parts.append((agent.encoder(batch.obs), agent.encoder(batch.next_obs), batch.action, batch.reward, batch.state))
     return [torch.cat(column, 1).flatten(0, 1) for column in zip(*parts, strict=True)]
@@ -529,11 +527,13 @@ FORMAT_VERSION = 1
 LIBRARIES = "torch", "numpy", "gymnasium"  # whose versions a summary records
 
 PENDULUM = {
-    "model": Args(),
-    "imitation": Args(episodes=100, updates=4_000, learning_rate=3e-3, irm_coef=0.01),
-    "sac": Args(updates=6_000, learning_rate=2e-3, irm_coef=0.01),
+    "model": Args(input_decay=10),
+    "imitation": Args(learning_rate=1e-2, input_decay=0.3, confusion_coef=0.1),
+    "sac": Args(episodes=20, updates=4_000, irm_coef=0.01),
 }
-PIXELS = Args(episodes=50, max_episode_steps=1_000, updates=100_000, batch_size=128, width=128, latent_size=50)
+PIXELS = Args(
+    episodes=50, max_episode_steps=1_000, updates=100_000, batch_size=128, learning_rate=1e-3, width=128, latent_size=50
+)
 CONTROL = {  # near the sizes of the authors' code; they need a GPU
     "model": replace(PIXELS, view="background"),
     "imitation": replace(
@@ -552,8 +552,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args = tyro.cli(Args, args=argv)
     defaults = PENDULUM[args.task] if args.env_id == "pendulum" else replace(CONTROL[args.task], gamma=0.99, tau=0.0025)
     args = tyro.cli(Args, args=argv, default=defaults)
-    sizes = dict.fromkeys(["batch_size", "width", "latent_size"], 4096) | {"convolutions": 6}
-    check_ranges(args, sizes | dict.fromkeys(["memory_limit_gb", "reward_coef", "confusion_coef", "irm_coef"], 10**6))
+    sizes = dict(batch_size=4096, width=4096, latent_size=4096, convolutions=6)
+    weights = "memory_limit_gb", "input_decay", "reward_coef", "confusion_coef", "irm_coef"
+    check_ranges(args, sizes | dict.fromkeys(weights, 10**6))
     if args.latent_size < 3:
         raise RunError("--latent-size must be at least 3: layer normalisation leaves nothing of fewer units")
     if args.task == "sac" and args.updates < args.episodes:
@@ -609,12 +610,7 @@ def check_memory(env: Env, episodes: int, args: Args) -> None:
 def main(argv: list[str] | None = None) -> None:
     try:
         args = parse_args(argv)
-        envs, held_out = make_envs(args)
-        try:
-            train(envs, held_out, args)
-        finally:
-            for env in [*envs, held_out]:
-                env.world.close()
+        train(*make_envs(args), args)
     except (RunError, OSError) as error:
         sys.exit("error: " + " ".join(str(error).split()))
     except KeyboardInterrupt:

@@ -147,7 +147,18 @@ def test_every_experiment_has_valid_flags_and_seeds_of_its_kind():
 @pytest.mark.parametrize("name", [name for name, fork in experiments.FORKS.items() if fork.edits])
 def test_every_fork_still_applies_and_trains(name, tmp_path):
     (tmp_path / "fork.py").write_text(experiments.fork_text(name))
-    assert run(folders.load_script(tmp_path / "fork.py"), tmp_path / "run", "--env-id", "doorkey")["steps"] == 96
+    script = folders.load_script(tmp_path / "fork.py")
+    if experiments.FORKS[name].script == experiments.MISA:  # an oracle, which hides two of the five numbers
+        assert np.count_nonzero(script.Env(0, script.Args()).reset()) == 3
+    else:
+        assert run(script, tmp_path / "run", "--env-id", "doorkey")["steps"] == 96
+
+
+def test_publishing_a_part_keeps_the_other_rows_that_are_still_listed(tmp_path):
+    (path := tmp_path / "runs.csv").write_text("experiment,agent,seed\nclusters,a,1\nclusters,b,2\nunlisted,a,3\n")
+    new = report.pd.DataFrame({"experiment": ["doorkey", "clusters"], "agent": "a", "seed": [4, 5]})
+    assert report.with_published(new, path).seed.tolist() == [5, 2, 4]
+    assert report.with_published(new.drop(columns="agent"), tmp_path / "none.csv").seed.tolist() == [5, 4]
 
 
 def test_coverage():

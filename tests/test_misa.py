@@ -127,23 +127,30 @@ def test_sac_log_density_is_that_of_a_squashed_gaussian():
 
 
 def test_environments_share_their_physics_and_differ_in_the_view():
-    envs, held_out = misa.make_envs(misa.Args(noise=0))
-    for scale, env in enumerate([*envs, held_out], 1):
-        assert env.reset() == pytest.approx([*env.state, scale * env.state[2], scale - 1])
+    (envs, held_out), validation = misa.make_envs(misa.Args()), misa.make_envs(misa.Args(validation=True))[1]
+    for bias, env in zip([-1, 0, 1, -3, 3], [*envs, validation, held_out], strict=True):
+        assert env.reset() == pytest.approx([*env.state, *(2 * env.state[1:] + bias)], abs=1e-6)
     for method, greys in [("misa", 3), ("single", 2)]:
         envs, held_out = misa.make_envs(misa.Args(view="background", method=method))
         assert len({env.reset()[0, 0, 0] for env in [*envs, held_out]}) == greys
 
 
 def test_a_replayed_step_is_one_step_of_the_pendulum():
-    _, batch = agent_and_batch("--noise 0")
+    _, batch = agent_and_batch("")
     (cos, sin, speed), torque = batch.obs[..., :3].unbind(2), 2 * batch.action[..., 0]
     torch.testing.assert_close(batch.next_obs[..., 2], (speed + (15 * sin + 3 * torque) * 0.05 / 8).clamp(-1, 1))
     torch.testing.assert_close(batch.reward, -0.1 * (torch.atan2(sin, cos) ** 2 + 6.4 * speed**2 + 0.001 * torque**2))
 
 
+def test_misa_does_not_collapse_and_predicts_a_new_environment_better_than_pooling(tmp_path):
+    flags = "--updates 700 --episodes 10 --test-episodes 2 --no-cuda --method"
+    ours, pooled = (run(misa, tmp_path / method, f"{flags} {method}") for method in ("misa", "pooled"))
+    assert ours["held_out/latent_error"] / ours["held_out/relative_error"] > 0.1  # the latent's variance
+    assert ours["held_out/reward_error"] < pooled["held_out/reward_error"] / 2
+
+
 def test_imitation_and_sac_learn(tmp_path):
-    flags = "--method pooled --noise 0 --test-episodes 3 --episodes 10"
+    flags = "--method pooled --test-episodes 3 --episodes 10"
     imitation = run(misa, tmp_path / "imitation", f"{flags} --task imitation --updates 500")
     assert imitation["train/expert_return"] > -300 and imitation["train/action_error"] < 0.06
     assert run(misa, tmp_path / "sac", f"{flags} --task sac --updates 2500")["train/return"] > -600  # at random, -1200
@@ -171,11 +178,11 @@ def test_deepmind_control_runs(task, env_id, tmp_path):
 
 @pytest.mark.skipif(not importlib.util.find_spec("dm_control"), reason="dm-control is an optional extra")
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="MuJoCo needs OSMesa to draw here")
-def test_the_three_cameras_see_one_pose_differently():
+def test_the_four_cameras_see_one_pose_differently():
     code = "import misa; world = misa.Control(misa.Args(env_id='cheetah-run', view='camera'), 0); world.reset()\n"
-    code += "print(len({world.image(camera).tobytes() for camera in misa.CAMERAS * 2})); world.close()"
+    code += "print(len({world.image(camera).tobytes() for camera in misa.CAMERAS * 2}))"
     environment = os.environ | {"MUJOCO_GL": "osmesa", "PYTHONPATH": os.path.dirname(misa.__file__)}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "3\n"
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "4\n"
 
 
 @pytest.mark.parametrize(
