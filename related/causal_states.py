@@ -35,10 +35,12 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 import networkx as nx
@@ -148,7 +150,7 @@ class Predictor(nn.Module):
     def steps(self, batch: Episode) -> tuple[Tensor, Tensor, Episode]:
         """The state before and after each step, and the rows that the steps led to."""
         states, steps = self(batch)[0], batch.real[:, 1:]
-        return states[:, :-1][steps], states[:, 1:][steps], Episode(*(x[:, 1:][steps] for x in batch))
+        return states[:, :-1][steps], states[:, 1:][steps], transitions(batch)[1]
 
     def loss(self, batch: Episode) -> Tensor:
         state, _, after = self.steps(batch)
@@ -168,12 +170,13 @@ class Discretiser(nn.Module):
         size, self.memory_coef = args.code_size, args.memory_coef
         self.encoder, self.decoder = mlp(WIDTH, WIDTH, size), mlp(size, WIDTH, WIDTH)
         self.head, self.successor = Head(size, example, env), mlp(size + WIDTH, WIDTH, WIDTH, size)
+        self.rename: Callable = torch.clone  # until `merge_codes`
 
     def forward(self, state: Tensor, noise: float = 0) -> Tensor:
         x = self.encoder(state)
         x = x + noise * torch.randn_like(x)
         soft = 1.5 * x.tanh() + 0.5 * (-3 * x).tanh()  # flat around each of the three values (Koul et al.)
-        return soft.round() + (soft - soft.detach())  # rounded, with the gradient of `soft`
+        return self.rename(soft.round()) + (soft - soft.detach())  # rounded, with the gradient of `soft`
 
     def loss(self, states: Tensor, action: Tensor, seen: Tensor, teacher: Tensor, progress: float) -> Tensor:
         """Of steps between states [2, B, WIDTH]. `seen` embeds where they led; `teacher` is the predictor's guess."""
@@ -184,23 +187,48 @@ class Discretiser(nn.Module):
         return distillation + self.memory_coef * (max(0.1, 1 - 2 * progress) * rebuilding + 0.1 * unifilarity)
 
 
+def merge_codes(predictor: Predictor, discretiser: Discretiser, states: Tensor, inputs: Tensor) -> None:
+    """Ours, for symbols: codes become one if they predict the same, and so do their successors (Moore's algorithm).
+
+    `states` are those of random play, and `inputs` embeds every distinct pair of an action and a symbol.
+    """
+
+    def first_alike(rows: Tensor, tolerance: float) -> Tensor:
+        return (torch.cdist(rows, rows, math.inf) <= tolerance).byte().argmax(1)
+
+    def nearest(code: Tensor) -> Tensor:
+        return torch.cdist(code, codes).argmin(-1)
+
+    codes, ids, counts = discretiser(states).unique(dim=0, return_inverse=True, return_counts=True)
+    common = counts.argsort(descending=True)[:8192]  # every pair is compared
+    means = states.new_zeros(len(codes), WIDTH).index_add(0, ids, states) / counts[:, None]
+    codes, means = codes[common], means[common]
+    guesses = [predictor.head(means, torch.full_like(common, action)) for action in range(predictor.head.num_actions)]
+    successors = [nearest(discretiser(predictor.gru(x.expand_as(means)[:, None], means[None])[1][0])) for x in inputs]
+    coarser, group = common, first_alike(torch.cat(guesses, 1), 0.15)
+    while not group.equal(coarser):  # split the groups whose members lead to different groups
+        coarser, group = group, first_alike(torch.stack([group, *(group[x] for x in successors)], 1).float(), 0)
+    discretiser.rename = lambda code: codes[group[nearest(code)]]
+
+
 def learn_states(episodes: list[Episode], env: Env, args: Args, writer: SummaryWriter) -> tuple[Predictor, Discretiser]:
     example, device = transitions(sample(episodes, args.batch_size))[1], device_of(args)
     predictor, discretiser = Predictor(example, env).to(device), Discretiser(example, env, args).to(device)
     fit(predictor, lambda _: predictor.loss(sample(episodes, args.batch_size)), args.predictor_updates, args, writer)
 
-    parts = []  # the predictor is frozen now, so it need read each episode only once
-    for batch in in_batches(episodes, args):
-        state, next_state, after = predictor.steps(batch)
-        parts.append((state, next_state, after.action, predictor.embedding(after.obs, after.action)))
-    columns = [torch.cat(column) for column in zip(*parts, strict=True)]
+    # The predictor is frozen now, so it need read each episode only once.
+    steps = map(predictor.steps, in_batches(episodes, args))
+    parts = [(*pair, after.action, predictor.embedding(after.obs, after.action)) for *pair, after in steps]
+    states, next_states, actions, seen = map(torch.cat, zip(*parts, strict=True))
 
     def distil(progress: float) -> Tensor:
-        rows = torch.randint(len(columns[0]), [512], device=device)
-        state, next_state, action, seen = (column[rows] for column in columns)
-        return discretiser.loss(torch.stack([state, next_state]), action, seen, predictor.head(state, action), progress)
+        rows = torch.randint(len(states), [512], device=device)
+        pairs, teacher = torch.stack([states[rows], next_states[rows]]), predictor.head(states[rows], actions[rows])
+        return discretiser.loss(pairs, actions[rows], seen[rows], teacher, progress)
 
     fit(discretiser, distil, args.discretiser_updates, args, writer)
+    if env.symbolic:
+        merge_codes(predictor, discretiser, states, seen.unique(dim=0))
     return predictor, discretiser
 
 
@@ -260,8 +288,8 @@ class Table:
     def policy(self, rows: Episode, memory: Memory) -> tuple[Tensor, Memory]:
         """A state that was never seen gets a random action."""
         guesses = torch.rand(len(rows.obs), self.num_actions).numpy()
-        values = map(self.values.get, self.keys(rows.obs[:, 0]), guesses)
-        return torch.tensor(np.array(list(values)))[:, None], None
+        values = map(self.values.get, self.keys(rows.obs), guesses)
+        return torch.tensor(np.array([*values]))[:, None], None
 
     def keys(self, states: Tensor) -> list[bytes]:
         return [state.tobytes() for state in states.to(torch.int8).cpu().numpy()]
@@ -327,10 +355,10 @@ def train_agent(see: Policy, random_play: list[Episode], env: Env, args: Args, w
     learner.learn(replay)
     for turn in tqdm(range(1, args.rounds), name, leave=False):
         episodes = list(play(env, policy, max(0.05, 1 - 2 * turn / args.rounds), args.round_episodes, args))
-        writer.add_scalar(f"charts/{name}", np.mean([float(e.reward.sum()) for e in episodes]), turn)
+        writer.add_scalar(f"charts/{name}", mean_return(episodes), turn)
         replay += as_seen(episodes)
         learner.learn(replay)
-    return float(np.mean([float(e.reward.sum()) for e in play(env, policy, 0, args.test_episodes, args, test=True)]))
+    return mean_return(play(env, policy, 0, args.test_episodes, args, test=True))
 
 
 def train(env: Env, args: Args) -> None:
@@ -350,7 +378,7 @@ def train(env: Env, args: Args) -> None:
 
     views: dict[str, Policy] = dict.fromkeys(["observation", "history"], lambda rows, _: (rows.obs, None))
     views["true"] = lambda rows, _: (rows.truth, None)
-    results, returns = {}, {}
+    results = {}
     with SummaryWriter(str(folder)) as writer:
         if args.baselines or args.state not in views:
             predictor, discretiser = learn_states(episodes, env, args, writer)
@@ -358,11 +386,11 @@ def train(env: Env, args: Args) -> None:
             results = judge(predictor, discretiser, held_out, env, folder)
             print(", ".join(f"{name} {value:.4g}" for name, value in results.items() if value is not None))
         for control, state in chosen:
-            agent: Any = {"control": control, "state": state}
-            returns[f"{control}/{state}"] = train_agent(views[state], episodes, env, replace(args, **agent), writer)
-            print(f"Return of {control} on {state}: {returns[f'{control}/{state}']:.2f}")
-    results |= {"final_return": returns[f"{args.control}/{args.state}"]}
-    write_summary(folder, args, start, device_of(args).type, results | {f"return/{k}": v for k, v in returns.items()})
+            mean = train_agent(views[state], episodes, env, replace(args, control=control, state=state), writer)
+            results[f"return/{control}/{state}"] = mean
+            print(f"Return of {control} on {state}: {mean:.2f}")
+    results["final_return"] = results[f"return/{args.control}/{args.state}"]
+    write_summary(folder, args, start, device_of(args).type, results)
 
 
 # ======== Appendix. The method ends here. ========
@@ -371,7 +399,7 @@ def train(env: Env, args: Args) -> None:
 
 
 def mlp(*sizes: int) -> nn.Sequential:
-    layers = [layer for pair in zip(sizes, sizes[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU())]
+    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -443,6 +471,10 @@ def play(
         yield from unpad(Episode(*(torch.cat(column, 1) for column in zip(*rows, strict=True))))
 
 
+def mean_return(episodes: Iterable[Episode]) -> float:
+    return fmean(episode.reward.sum().item() for episode in episodes)
+
+
 def pad(episodes: list[Episode]) -> Episode:
     return Episode(*(pad_sequence(list(column), batch_first=True) for column in zip(*episodes, strict=True)))
 
@@ -475,16 +507,15 @@ def in_batches(episodes: list[Episode], args: Args) -> Iterator[Episode]:
 # ---- Judging the states ----
 
 
-def numbered(*columns: Tensor) -> np.ndarray:
+def numbered(*columns: Tensor) -> Tensor:
     """One integer for each distinct row of these columns side by side."""
-    rows = (torch.column_stack([column.float() for column in columns]) + 0).cpu().numpy()  # + 0 turns -0.0 into 0.0
-    return np.unique(rows.view(f"V{rows[0].nbytes}")[:, 0], return_inverse=True)[1]
+    return torch.column_stack(columns).unique(dim=0, return_inverse=True)[1].cpu()
 
 
 def entropy(of: Tensor, *given: Tensor) -> float:
     """H[of | given] in bits, by counting."""
     joint, condition = numbered(of, *given), numbered(*given)
-    return float(np.mean(np.log2(np.bincount(condition)[condition] / np.bincount(joint)[joint])))
+    return float((condition.bincount()[condition] / joint.bincount()[joint]).log2().mean())
 
 
 def judge(predictor: Predictor, discretiser: Discretiser, held_out: list[Episode], env: Env, folder: Path) -> dict:
@@ -505,13 +536,11 @@ def draw_machine(codes: Tensor, truth: Tensor, env: Env, path: Path, most: int =
     """The commonest codes and the steps between them. The first half of `codes` led to the second half."""
     ids = numbered(codes)
     shown = dict(Counter(ids.tolist()).most_common(most))
-    graph = nx.DiGraph()
-    graph.add_nodes_from(shown)
+    graph = nx.empty_graph(shown, nx.DiGraph)
     for (start, end), count in Counter(zip(*ids.reshape(2, -1).tolist(), strict=True)).items():
         if start in shown and end in shown and start != end and count > 0.02 * shown[start]:
             graph.add_edge(start, end)
-    states = truth.cpu().numpy()
-    labels = {i: Counter(map(env.name, states[ids == i][:200])).most_common(1)[0][0] for i in shown}
+    labels = {i: Counter(map(env.name, truth[ids == i][:200].cpu().numpy())).most_common(1)[0][0] for i in shown}
     figure = Figure((9, 6), layout="constrained")
     style: Any = dict(
         node_size=600, node_color="#cfe5f5", font_size=8, edge_color="#777", connectionstyle="arc3,rad=0.1"
@@ -795,12 +824,12 @@ def parse_args(argv: list[str] | None = None) -> Args:
     if args.random_episodes < 10:
         raise RunError("--random-episodes must be at least 10, so that one can be held out")
     if (args.control, args.state) not in agents(args):
-        pairs = ", ".join(f"{control} on {state}" for control, state in agents(args))
+        pairs = ", ".join(map(" on ".join, agents(args)))
         raise RunError(f"--control {args.control} cannot use --state {args.state} here; the choices are {pairs}")
     return args
 
 
-def agents(args: Args) -> list[tuple[str, str]]:
+def agents(args: Args) -> list[Any]:
     """The pairs of control and state that make sense in this env. Tables need few states, and Dijkstra a goal."""
     pairs = [("dqn", state) for state in ("discrete", "continuous", "observation", "history", "true")]
     pairs += [("drqn", "observation"), ("table", "discrete")]

@@ -91,7 +91,29 @@ def test_discrete_states_solve_the_process_without_the_truth(tmp_path):
     flags = "--max-episode-steps 20 --random-episodes 1000 --predictor-updates 400 --discretiser-updates 400"
     summary = run(tmp_path, flags + " --rounds 2")
     assert summary["final_return"] > 13 and summary["true_state_entropy"] < 0.5  # a blind policy gets 10
-    assert (tmp_path / "machine.png").exists()
+    assert summary["codes"] <= 40 and (tmp_path / "machine.png").exists()
+
+
+def test_merging_finds_the_fewest_states_that_predict_the_same():
+    """A code holds the last three symbols. The second sets the prediction, so the first matters a step later."""
+    states = torch.zeros(8, cs.WIDTH)
+    states[:, :3] = torch.tensor(list(itertools.product([0.0, 1.0], repeat=3)))
+
+    class Predictor:
+        def head(state, action):
+            return state[:, 1:2] + 0.1 * state[:, 2:3]  # too small a difference to count
+
+        def gru(symbol, state):
+            return None, torch.cat([symbol[None, :, 0, :1], state[..., :2], state[..., 3:]], 2)
+
+        head.num_actions = 1
+
+    class Discretiser:
+        def __call__(self, state):
+            return state[:, :3]
+
+    cs.merge_codes(Predictor, discretiser := Discretiser(), states, states[[0, 4]])
+    assert cs.numbered(discretiser.rename(states[:, :3])).tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
 def test_only_the_true_state_baselines_see_the_truth(tmp_path, monkeypatch):
