@@ -147,6 +147,9 @@ for name, env, kinds, scripts, seeds, flags in [
     for kind in kinds.split():
         both = f"--distractor {kind} {flags}"
         EXPERIMENTS.append(Experiment("distractors", f"{name}-{kind}", env, scripts, seeds, both, "distractors"))
+for kind in ("disco", "spiders"):
+    flags = f"--distractor {kind}"
+    EXPERIMENTS.append(Experiment("distractors", f"clusters-{kind}-default-length", "clusters", (CEN,), LATER, flags))
 FILMED = {"clusters": "agent.gif", "doorkey-16x16-disco": "disco.gif"}
 
 GRIDS = "spiders", "clusters", "lights"
@@ -159,7 +162,7 @@ for alpha in (0.01, 1, 20):  # Figure 7, in shorter runs
     EXPERIMENTS.append(Experiment("offline", f"offline-alpha-{alpha}", "montezuma", (OFFLINE,), (1, 2), flags))
 
 for env, emission in itertools.product(("copy-2", "copy-4"), ("symbol", "gaussian", "mnist")):
-    flags = f"--emission {emission}" + " --baselines" * (emission == "symbol")
+    flags = f"--emission {emission} --baselines"
     EXPERIMENTS.append(Experiment("related", f"{env}-{emission}", env, (CAUSAL,), FIVE, flags))
 EXPERIMENTS += [Experiment("related", env, env, (CAUSAL,), FIVE, "--baselines") for env in ("grid-1", "grid-2")]
 EXPERIMENTS += [
