@@ -11,7 +11,9 @@ RAW = "no_mask"
 AGENTS = {CEN: "CEN", INVERSE: "inverse model", RAW: "no mask", PLAIN: "no bonus"}
 FIVE, THREE = (1, 2, 3, 4, 5), (1, 2, 3)
 LATER = (31, 32, 33, 34, 35)  # for Clusters, whose values were chosen with results of earlier seeds in view
-Suite = Literal["main", "baselines", "harder", "unseen", "ablations", "distractors", "claims", "offline", "related"]
+Suite = Literal[
+    "main", "baselines", "harder", "images", "unseen", "ablations", "distractors", "claims", "offline", "related"
+]
 
 
 class Experiment(NamedTuple):
@@ -98,6 +100,8 @@ TASKS = {  # each one's env, flags and figure
     "obstructed-maze-2d": ("MiniGrid-ObstructedMaze-2Dlh-v0", length(2e6), ""),
     "doorkey-thesis": ("doorkey-thesis", length(3e5), ""),
     "doorkey-thesis-6m": ("doorkey-thesis", length(6e6), ""),
+    "doorkey-pixels": ("benchmark.pixels:DoorKey-v0", length(1.5e5), ""),
+    "breakout": ("ALE/Breakout-v5", length(2e5), ""),
     "empty": ("empty", length(2e6), ""),
 }
 
@@ -117,6 +121,8 @@ EXPERIMENTS = [
     *(on_task("harder", f"{name}-first-person", (CEN,), FIVE) for name in ("doorkey-16x16", "key-corridor")),
     on_task("harder", "memory-s7", (CEN, "no_memory"), THREE),
     *(on_task("harder", name, (CEN,), (1,)) for name in ("key-corridor-s6", "obstructed-maze-2d")),
+    on_task("images", "doorkey-pixels", (CEN,), (1, 2)),
+    on_task("images", "breakout", (PLAIN,), (1, 2)),
     on_task("claims", "doorkey-thesis", SCRIPTS, THREE),
     on_task("claims", "doorkey-thesis-6m", (PLAIN,), (1,)),
     on_task("claims", "empty", SCRIPTS, (1,)),
@@ -177,6 +183,18 @@ METHODS = {name: (MISA, f"--method {name}") for name in ("misa", "single", "pool
 METHODS |= {"no-adversary": (MISA, "--confusion-coef 0"), "causal": ("causal", ""), "distracted": ("distracted", "")}
 for task, (name, (script, flags)) in itertools.product(("model", "imitation", "sac"), METHODS.items()):
     EXPERIMENTS.append(Experiment("related", f"{task}-{name}", "pendulum", (script,), FIVE, f"--task {task} {flags}"))
+BACKGROUND = "--view background --updates 1000 --batch-size 32"
+CARTPOLE = (  # the pendulum's sizes, since the defaults need a GPU
+    "--task sac --episodes 30 --test-episodes 3 --action-repeat 8 --max-episode-steps 125 --updates 8000 "
+    "--batch-size 64 --width 64 --latent-size 16 --learning-rate 3e-3 --tau 0.02 --gamma 0.98"
+)
+for name, env, sizes, methods in [
+    ("background", "pendulum", BACKGROUND, "misa pooled single"),
+    ("cartpole", "cartpole-swingup", CARTPOLE, "misa pooled single causal"),
+]:
+    for method in methods.split():
+        script, flags = METHODS[method]
+        EXPERIMENTS.append(Experiment("related", f"{name}-{method}", env, (script,), THREE, f"{sizes} {flags}"))
 
 PICTURES = {f"offline-{env}": "effects.png" for env in ("spiders", "montezuma")}  # that the report copies from a run
 PICTURES |= {"grid-1": "machine.png", "misa-linear-parents": "intervention.png"}

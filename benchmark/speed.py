@@ -11,11 +11,14 @@ import site
 import subprocess
 import sys
 import sysconfig
+import tempfile
+import time
 import venv
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 import tyro
 
@@ -81,6 +84,37 @@ def alone(threads: int, cases: Sequence[tuple]) -> pd.DataFrame:
     return pd.DataFrame(rows).rename(columns={"sps": "steps/s", "gb": "GB"})
 
 
+def moving_square(path: Path, count: int = 2_000) -> None:
+    """Transitions for --data, of Atari's size: the action moves a square up or down."""
+    actions = np.random.default_rng(0).integers(2, size=count)
+    frames = np.zeros((count + 1, 210, 160, 3), np.uint8)
+    for frame, row in zip(frames, np.cumsum([100, *(8 * actions - 4)]) % 200, strict=True):
+        frame[row : row + 8, 76:84] = 255
+    np.savez(path, observations=frames[:-1], actions=actions, next_observations=frames[1:])
+
+
+def whole_commands() -> pd.DataFrame:
+    """As a user waits for them: with start-up and evaluation, and with the threads that each chooses."""
+    script = HERE.parent / f"{CEN}.py"
+    commands: dict[str, list] = {
+        "--help": [script, "--help"],
+        "Clusters": [script, "--run-dir", "clusters/cen/1"],
+        "Clusters, version 0.2.0": [released_script().absolute()],
+        "--evaluate": [script, "--evaluate", "clusters/cen/1"],
+        "the report on that run": [HERE / "report.py", "--runs", "."],
+        "FrozenLake, 100k steps": [script, "--env-id", "FrozenLake-v1", "--total-timesteps", "100000"],
+        "--data, 2,000 frames of 210 x 160": [HERE.parent / "cen_offline.py", "--data", "square.npz"],
+    }
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        moving_square(Path(folder, "square.npz"))
+        for name, command in commands.items():
+            start, cpu = time.perf_counter(), os.times().children_user
+            subprocess.check_output([sys.executable, *command], cwd=folder)
+            rows.append([name, time.perf_counter() - start, os.times().children_user - cpu])
+    return pd.DataFrame(rows, columns=["command", "seconds", "CPU seconds"])
+
+
 SCRIPTS = [
     *((script, 40, "--env-id clusters") for script in ("ppo_lstm_ngu_inverse", "ppo_lstm")),
     (CEN, 15, "--env-id MiniGrid-MultiRoom-N6-v0"),
@@ -93,10 +127,13 @@ WITHOUT = [(CEN, 20, "--env-id doorkey", *trick) for trick in [(), *zip(TRICKS)]
 GPU = [(CEN, 20, "--num-envs 4096"), ("ppo_lstm", 10, "--env-id ALE/Pong-v5"), (CEN, 5, "--preset thesis")]
 
 
-def main(suite: Literal["peers", "scripts", "tricks", "gpu"] = "peers", threads: int = 1) -> None:
-    """Compare with the peers, or time the scripts on other inputs, without each speed trick, or on a GPU."""
+def main(suite: Literal["peers", "scripts", "tricks", "gpu", "commands"] = "peers", threads: int = 1) -> None:
+    """Compare with the peers, or time the scripts on other inputs, without each speed trick, on a GPU, or whole."""
     cases: dict[str, Sequence[tuple]] = {"scripts": SCRIPTS, "tricks": WITHOUT, "gpu": GPU}
-    table = against_peers(threads) if suite == "peers" else alone(threads, cases[suite])
+    if suite in cases:
+        table = alone(threads, cases[suite])
+    else:
+        table = against_peers(threads) if suite == "peers" else whole_commands()
     print(table.to_markdown(index=False, floatfmt=",.1f", intfmt=","))
 
 
