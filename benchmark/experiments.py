@@ -122,7 +122,7 @@ EXPERIMENTS = [
     on_task("harder", "memory-s7", (CEN, "no_memory"), THREE),
     *(on_task("harder", name, (CEN,), (1,)) for name in ("key-corridor-s6", "obstructed-maze-2d")),
     on_task("images", "doorkey-pixels", (CEN,), (1, 2)),
-    on_task("images", "breakout", (PLAIN,), (1, 2)),
+    on_task("images", "breakout", (PLAIN,), (1,)),
     on_task("claims", "doorkey-thesis", SCRIPTS, THREE),
     on_task("claims", "doorkey-thesis-6m", (PLAIN,), (1,)),
     on_task("claims", "empty", SCRIPTS, (1,)),
@@ -149,6 +149,7 @@ for name, env, kinds, scripts, seeds, flags in [
     ("doorkey-16x16", DOORKEY, "disco spiders screen tv", (CEN, INVERSE, RAW, PLAIN), THREE, length(4e5)),
     ("doorkey-16x16", DOORKEY, "disco", ("inverse_alone",), THREE, length(4e5)),
     ("clusters", "clusters", "none disco spiders screen tv", (CEN, INVERSE, RAW, PLAIN), LATER, length(1e6)),
+    ("clusters", "clusters", "disco", ("inverse_alone",), LATER, length(1e6)),
 ]:
     for kind in kinds.split():
         both = f"--distractor {kind} {flags}"
