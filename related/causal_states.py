@@ -1,5 +1,5 @@
 # /// script
-# requires-python = ">=3.11,<3.14"
+# requires-python = "==3.14.*"
 # dependencies = [
 #   "torch>=2.11", "numpy>=2", "tyro>=1", "tqdm>=4.66", "tensorboard>=2.20", "matplotlib>=3.9", "networkx>=3.3",
 #   "scipy>=1.13",
@@ -197,7 +197,7 @@ def merge_codes(predictor: Predictor, discretiser: Discretiser, states: Tensor, 
         return (torch.cdist(rows, rows, math.inf) <= tolerance).byte().argmax(1)
 
     def nearest(code: Tensor) -> Tensor:
-        return torch.cdist(code, codes).argmin(-1)
+        return F.linear(code, 2 * codes, -codes.square().sum(1)).argmax(-1)  # cdist would copy the codes for each row
 
     codes, ids, counts = discretiser(states).unique(dim=0, return_inverse=True, return_counts=True)
     common = counts.argsort(descending=True)[:8192]  # every pair is compared
@@ -641,7 +641,7 @@ class Grid(Env):
             return 0 if self.cells[cell + move] in "#D" else 1 + free(cell + move, move)
 
         inside = np.flatnonzero(self.cells != "#").tolist()
-        distances = np.array([[free(cell, move) for move in self.moves] for cell in inside])
+        distances = np.array([[free(cell, move) for move in self.moves.tolist()] for cell in inside])
         views, symbols = np.unique(distances, return_inverse=True, axis=0)
         self.view = np.zeros((len(self.cells), len(views)), np.float32)
         self.view[inside, symbols] = 1
