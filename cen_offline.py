@@ -1,5 +1,5 @@
 # /// script
-# requires-python = ">=3.11,<3.14"
+# requires-python = "==3.14.*"
 # dependencies = ["torch>=2.11", "numpy>=2", "ale-py>=0.12", "opencv-python-headless>=4.10", "tyro>=1",
 #   "tensorboard>=2.20", "tqdm>=4.66", "imageio[ffmpeg]>=2.37"]
 # ///

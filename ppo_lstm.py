@@ -1,8 +1,7 @@
 # /// script
-# requires-python = ">=3.11,<3.14"
+# requires-python = "==3.14.*"
 # dependencies = ["torch>=2.11", "numpy>=2", "gymnasium>=1.4,<2", "minigrid>=3.1", "opencv-python-headless>=4.10",
-#   "tyro>=1", "tensorboard>=2.20", "tqdm>=4.66", "imageio[ffmpeg]>=2.37", "filelock>=3.15", "ale-py>=0.12",
-#   "griddly==1.6.7; python_version < '3.12' and platform_machine in 'x86_64 AMD64'"]
+#   "tyro>=1", "tensorboard>=2.20", "tqdm>=4.66", "imageio[ffmpeg]>=2.37", "filelock>=3.15", "ale-py>=0.12"]
 # ///
 """PPO with an LSTM: the agent without an exploration bonus.
 

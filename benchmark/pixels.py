@@ -3,4 +3,4 @@
 import gymnasium as gym
 from minigrid.wrappers import ImgObsWrapper, RGBImgObsWrapper
 
-gym.register("DoorKey-v0", lambda: ImgObsWrapper(RGBImgObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0"))))
+gym.register("DoorKey-v0", lambda **_: ImgObsWrapper(RGBImgObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0"))))

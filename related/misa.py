@@ -1,5 +1,5 @@
 # /// script
-# requires-python = ">=3.11,<3.14"
+# requires-python = "==3.14.*"
 # dependencies = ["torch>=2.11", "numpy>=2", "gymnasium>=1.4,<2", "tyro>=1", "tqdm>=4.66", "tensorboard>=2.20"]
 # ///
 """Nonlinear MISA: from a few environments, learn an encoder that keeps what they share, and test it in a new one.

@@ -1,5 +1,5 @@
 # /// script
-# requires-python = ">=3.11,<3.14"
+# requires-python = "==3.14.*"
 # dependencies = ["numpy>=2", "scipy>=1.13", "tyro>=1", "matplotlib>=3.9"]
 # ///
 """Linear MISA: find the variables that cause the reward, so that an agent may ignore the rest.
