@@ -140,6 +140,8 @@ OF_THE_POLICY = "no_barrier", "no_turning", "no_carrying", "no_shades", "no_coun
 OF_THE_REWARDS = "no_reward_scale", "rewards_x100", "rewards_div100"
 for name, env, forks, flags in [
     ("first-person", DOORKEY, OF_THE_BONUS, f"--first-person {length(3e5)}"),
+    ("corridor-first-person", CORRIDOR, ("no_event", "no_news"), f"--first-person {length(3e5)}"),
+    ("doorkey", DOORKEY, ("no_barrier",), length(3e5)),
     ("key-corridor", CORRIDOR, (CEN, *OF_THE_POLICY, *OF_THE_REWARDS), length(2e5)),
     ("disco", DOORKEY, ("no_vote", "no_emphasis", "own_actions", "no_warm_up"), f"--distractor disco {length(4e5)}"),
 ]:
