@@ -318,12 +318,12 @@ def test_own_transitions_give_the_right_masks(latent, tmp_path):
 
 
 def test_frames_that_never_repeat_do_not_let_the_normal_branch_learn_the_actions_by_heart(tmp_path):
-    arrays = dots(200)
-    noise = np.random.default_rng(1).integers(256, size=(200, 2, 9))
+    arrays = dots(300)
+    noise = np.random.default_rng(1).integers(256, size=(300, 2, 9))
     arrays["observations"][:, 3:5] = arrays["next_observations"][:, 3:5] = noise
     np.savez(tmp_path / "data.npz", **arrays)
     summary = run(tmp_path / "run", ["--data", str(tmp_path / "data.npz"), "--updates", "800", "--batch-size", "32"])
-    recall = np.load(tmp_path / "run/masks.npz")["masks"][np.arange(200), 1, 1 + 2 * arrays["actions"]].mean()
+    recall = np.load(tmp_path / "run/masks.npz")["masks"][np.arange(300), 1, 1 + 2 * arrays["actions"]].mean()
     assert recall > 0.95 and summary["best_update"] < 800
 
 

@@ -87,7 +87,7 @@ def test_adm_is_paid_for_spreading_its_attention():
 
 def test_the_baselines_learn_and_cen_hides_the_spider_from_a_probe(tmp_path):
     flags = "--env-id spiders --total-timesteps 4000 --test-timesteps 400 --updates 150 --batch-size 32"
-    results = probed(finished_run(tmp_path, flags), "--baseline-updates 150 --probe-updates 20")
+    results = probed(finished_run(tmp_path, flags), "--baseline-updates 150 --probe-updates 100")
     assert results["adm_accuracy"] > 0.5 and results["inverse_accuracy"] > 0.5
     assert results["adm_plain_marked/uncontrolled"] < 0.5 and results["adm_pixel_f1"] > results["adm_plain_f1"]
     # Only the run's trained weights give a mask that shows the agent and hides the spider.
