@@ -112,7 +112,8 @@ def test_merging_finds_the_fewest_states_that_predict_the_same():
         def __call__(self, state):
             return state[:, :3]
 
-    cs.merge_codes(Predictor, discretiser := Discretiser(), states, states[[0, 4]])
+    played = states.repeat_interleave(torch.arange(1, 9), 0)  # long codes are commonest, so ties would favour them
+    cs.merge_codes(Predictor, discretiser := Discretiser(), played, states[[0, 4]])
     assert cs.numbered(discretiser.rename(states[:, :3])).tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
