@@ -354,10 +354,14 @@ class Shades(nn.Module):
     """Like Pixels, with a channel for each of a few shades of red, green and blue: near colours become easy to tell."""
 
     COUNT = 8
-    TABLE = (1 - (torch.linspace(0, COUNT, 256)[:, None] - torch.arange(1, COUNT + 1)).abs()).clamp(min=0)
+
+    def __init__(self) -> None:
+        super().__init__()
+        distances = torch.linspace(0, self.COUNT, 256)[:, None] - torch.arange(1, self.COUNT + 1)
+        self.table = nn.Buffer((1 - distances.abs()).clamp(min=0), persistent=False)
 
     def forward(self, frames: Tensor) -> Tensor:
-        return F.embedding(frames.int(), self.TABLE.to(frames.device)).flatten(3).permute(0, 3, 1, 2)
+        return F.embedding(frames.int(), self.table).flatten(3).permute(0, 3, 1, 2)
 
 
 def colour_counts(frames: Tensor) -> Tensor:
