@@ -146,6 +146,12 @@ for name, env, forks, flags in [
     ("disco", DOORKEY, ("no_vote", "no_emphasis", "own_actions", "no_warm_up"), f"--distractor disco {length(4e5)}"),
 ]:
     EXPERIMENTS.append(Experiment("ablations", f"ablate-{name}", env, forks, THREE, flags))
+for kind, forks in [
+    ("none", ("no_event", "no_news", "no_barrier", "no_shades", "no_counts")),
+    ("disco", ("no_emphasis", "own_actions")),
+]:  # with nothing removed, they are in the suite distractors
+    flags = f"--distractor {kind} {length(1e6)}"
+    EXPERIMENTS.append(Experiment("ablations", f"ablate-clusters-{kind}", "clusters", forks, LATER[:3], flags))
 
 for name, env, kinds, scripts, seeds, flags in [
     ("doorkey-16x16", DOORKEY, "disco spiders screen tv", (CEN, INVERSE, RAW, PLAIN), THREE, length(4e5)),
