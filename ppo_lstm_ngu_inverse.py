@@ -86,7 +86,7 @@ class Args:  # on Clusters, FOR_CLUSTERS in the appendix replaces some of these;
     num_envs: Count = 64  # environments played side by side (N)
     num_steps: Count = 32  # steps per env in a rollout (T), and so how far back gradients reach through the LSTM
     view_radius: Annotated[int, 1, 32] = 3  # cells on each side of the avatar in the policy's close view of a grid
-    learning_rate: Fraction = 2e-3  # Adam's step size for the agent
+    learning_rate: Annotated[float | None, 0, 1] = None  # Adam's step size; None: 2e-3, or 2.5e-4 on 84 x 84 frames
     anneal: bool = True  # lower the learning rate and the weights of entropy and any bonus linearly to 0 over the run
     num_minibatches: Count = 4  # minibatches per epoch; each holds the whole rollout of some envs
     update_epochs: Count = 4  # passes over each rollout
@@ -336,6 +336,7 @@ class Encoder(nn.Module):
     """
 
     WIDTH, HIDDEN, SKIP = 128, 64, 128  # features; the LSTM's size; features that also go round the LSTM
+    LEARNING_RATE = 2e-3
 
     def __init__(self, shape: tuple[int, ...], radius: int | None) -> None:
         super().__init__()
@@ -514,6 +515,7 @@ def train(args: Args) -> Path:
     agent, shape, num_actions, device = set_up(args, len(discounts))
     gammas = torch.tensor(discounts, device=device)
     optimizer = Adam(agent.parameters(), eps=1e-5, fused=True)
+    rate = agent.encoder.LEARNING_RATE if args.learning_rate is None else args.learning_rate
     scale = RewardScale(args.gamma).to(device)
     parts: dict[str, Any] = {"agent": agent, "optimizer": optimizer, "reward_scale": scale}  # what a checkpoint holds
     bonus = Bonus(shape, num_actions, args, device)
@@ -527,7 +529,7 @@ def train(args: Args) -> Path:
             rewards = [scale(rollout) if args.norm_reward else rollout.reward]
             intrinsic, bonus_metrics = bonus(rollout, run.steps)  # lines 10 to 12, and 16
             rewards.append(left * args.bonus_coef * intrinsic)  # line 13; Eq. 4.4's sum is taken over advantages
-            annealed = replace(args, learning_rate=left * args.learning_rate, ent_coef=left * args.ent_coef)
+            annealed = replace(args, learning_rate=left * rate, ent_coef=left * args.ent_coef)
             metrics = ppo_update(agent, optimizer, rollout, torch.stack(rewards, 2), gammas, annealed)  # lines 18 to 20
             run.record(envs.take_episodes(), metrics | bonus_metrics)
     return run.folder
@@ -727,6 +729,7 @@ def nature_cnn(width: int) -> list[nn.Module]:
 
 class LargeEncoder(nn.Module):
     WIDTH, HIDDEN, SKIP = 512, 512, 0
+    LEARNING_RATE = 2.5e-4  # at the small encoder's, features can grow until the LSTM saturates and the agent is blind
 
     def __init__(self) -> None:
         super().__init__()

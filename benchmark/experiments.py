@@ -100,8 +100,8 @@ TASKS = {  # each one's env, flags and figure
     "obstructed-maze-2d": ("MiniGrid-ObstructedMaze-2Dlh-v0", length(2e6), ""),
     "doorkey-thesis": ("doorkey-thesis", length(3e5), ""),
     "doorkey-thesis-6m": ("doorkey-thesis", length(6e6), ""),
-    "doorkey-pixels": ("benchmark.pixels:DoorKey-v0", length(1.5e5), ""),
-    "breakout": ("ALE/Breakout-v5", length(2e5), ""),
+    "doorkey-pixels": ("benchmark.pixels:DoorKey-v0", length(2e5), ""),
+    "breakout": ("ALE/Breakout-v5", length(5e5), ""),
     "empty": ("empty", length(2e6), ""),
 }
 

@@ -94,7 +94,8 @@ def recurrent_ppo(rollouts: str, flags: str) -> float:
         n_epochs=args.update_epochs,
         policy_kwargs=policy,
         device="cpu",
-        **{name: getattr(args, name) for name in ("learning_rate", "gamma", "gae_lambda", "ent_coef", "seed")},
+        learning_rate=args.learning_rate or agent.encoder.LEARNING_RATE,
+        **{name: getattr(args, name) for name in ("gamma", "gae_lambda", "ent_coef", "seed")},
     )
     model.learn(batch)
     start = time.perf_counter()

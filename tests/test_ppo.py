@@ -155,7 +155,8 @@ def test_an_action_that_has_died_out_comes_back():
 
 @pytest.mark.parametrize("norm_adv", [False, True])
 def test_update_passes_every_row_with_its_own_targets(norm_adv, monkeypatch):
-    player, args = player_for("clusters", norm_adv=norm_adv, update_epochs=2, num_minibatches=3, max_grad_norm=1e-3)
+    flags = dict(update_epochs=2, num_minibatches=3, max_grad_norm=1e-3, learning_rate=2e-3)
+    player, args = player_for("clusters", norm_adv=norm_adv, **flags)
     agent, rollout, calls, loss = player.agent, player.play(5), [], ppo.ppo_loss
     monkeypatch.setattr(ppo, "ppo_loss", lambda *inputs: calls.append(inputs[1:4]) or loss(*inputs))
     rollout, rewards = rollout._replace(reward=torch.arange(6)), torch.randn(6, 5, 2)  # `reward` now names the row

@@ -57,6 +57,14 @@ def test_summary_and_tags(script, tmp_path):
     assert set(curves(tmp_path)) >= {*charts, *losses}
 
 
+@pytest.mark.parametrize(
+    "flags, rate", [("Cue-v0", 2e-3), ("LargeCue-v0", 2.5e-4), ("LargeCue-v0 --learning-rate 0.002", 2e-3)]
+)
+def test_large_frames_get_a_lower_rate_unless_one_is_given(flags, rate, tmp_path):
+    run(tmp_path, "--total-timesteps", "32", "--env-id", *flags.split(), script=importlib.import_module("ppo_lstm"))
+    assert EventAccumulator(str(tmp_path)).Reload().Scalars("charts/learning_rate")[0].value == pytest.approx(rate)
+
+
 def test_a_run_says_what_it_does_and_shows_what_it_pays_for(tmp_path, capsys):
     run(tmp_path, "--env-id", "doorkey")
     first, *_, last = capsys.readouterr().out.splitlines()
